@@ -1,0 +1,47 @@
+"""Tensor, pipeline and data parallelism in plain NumPy. The layout never changes the result.
+
+Each package imports only from those above it:
+
+    layout     placements, shard geometry and sharding rules
+    partition  named ways to cut an array
+    comm       ranks, their messages and `launch`
+    tensor     Mesh, ParallelTensor and autograd
+    nn         tensor-parallel layers
+    models     GPT
+    pipeline   schedules, and the executor that runs them
+    training   optimizers, data parallelism and the training step
+    testing    checks that sharded code equals dense code
+    cli        the `ref3d` command
+"""
+
+from ref3d import nn, partition
+from ref3d.comm.communicator import Communicator
+from ref3d.comm.launch import launch
+from ref3d.errors import DeadlockError, MismatchError, RankError, Ref3dError
+from ref3d.layout.placements import Partial, Replicate, Shard
+from ref3d.tensor import Mesh, ParallelTensor
+from ref3d.tensor.autograd import no_grad
+from ref3d.tensor.op import custom_op, explicit
+from ref3d.tensor.summa import summa
+
+__version__ = "0.1.0"
+
+__all__ = [
+    "Communicator",
+    "DeadlockError",
+    "Mesh",
+    "MismatchError",
+    "ParallelTensor",
+    "Partial",
+    "RankError",
+    "Ref3dError",
+    "Replicate",
+    "Shard",
+    "custom_op",
+    "explicit",
+    "launch",
+    "nn",
+    "no_grad",
+    "partition",
+    "summa",
+]

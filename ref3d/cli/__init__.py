@@ -1,0 +1,63 @@
+"""The `ref3d` command. Results go to standard output, and progress to standard error.
+
+0     done; for `verify`, equal
+1     `verify` found a difference
+2     a mistake in the command or in a file
+3     a rank crashed or was killed
+130   interrupted
+"""
+
+import argparse
+import io
+import os
+import sys
+from collections.abc import Sequence
+from typing import NoReturn
+
+from ref3d import __version__
+from ref3d.cli import schedule, train, verify
+from ref3d.errors import RankError, Ref3dError
+
+COMMANDS = {"train": train, "verify": verify, "schedule": schedule}
+
+
+class _Parser(argparse.ArgumentParser):
+    def error(self, message: str) -> NoReturn:
+        self.exit(2, f"ref3d: error: {message}; see {self.prog} --help\n")
+
+
+def make_parser() -> argparse.ArgumentParser:
+    parser = _Parser(
+        prog="ref3d",
+        description="Tensor, pipeline and data parallelism in plain NumPy.",
+        epilog="Try: ref3d train --tp 2 --pp 2 --dp 2",
+        allow_abbrev=False,  # or else a new flag could break a command that works today
+    )
+    parser.add_argument("--version", action="version", version=f"ref3d {__version__}")
+    commands = parser.add_subparsers(dest="command", required=True, metavar="COMMAND")
+    for name, module in COMMANDS.items():
+        about = module.__doc__
+        module.add_flags(
+            commands.add_parser(name, help=about, description=about, allow_abbrev=False)
+        )
+    return parser
+
+
+def main(argv: Sequence[str] | None = None) -> int:
+    flags = make_parser().parse_args(argv)
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(errors="replace")  # a sample in any script, on any terminal
+    try:
+        return COMMANDS[flags.command].run(flags)
+    except Ref3dError as error:
+        cause = error.__cause__ if isinstance(error, RankError) else error
+        if isinstance(cause, MemoryError) and not isinstance(cause, Ref3dError):
+            cause = Ref3dError(f"out of memory ({cause}); use a smaller model or --batch-size")
+        print(f"ref3d: error: {cause if isinstance(cause, Ref3dError) else error}", file=sys.stderr)
+        return 2 if isinstance(cause, Ref3dError) else 3
+    except KeyboardInterrupt:
+        print("ref3d: interrupted", file=sys.stderr)
+        return 130
+    except BrokenPipeError:  # as in `ref3d train | head`
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+        return 141

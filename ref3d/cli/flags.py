@@ -1,0 +1,144 @@
+"""The flags that commands share, and the objects that they stand for."""
+
+import argparse
+import math
+import os
+from collections.abc import Callable
+from typing import Any
+
+from ref3d.comm.algorithms import ALGORITHMS
+from ref3d.comm.launch import BACKENDS, DEVICES, check_world_size, choose_backend
+from ref3d.errors import UsageError
+from ref3d.models.gpt import DTYPES, GPTConfig
+from ref3d.pipeline import Schedule
+from ref3d.pipeline.schedules import SCHEDULES
+from ref3d.training import SGD, AdamW, Layout, WarmupCosine
+from ref3d.training.layout import RECOMPUTE, ZERO_STAGES
+from ref3d.training.run import Run
+from ref3d.training.text import VOCAB, read_lines
+
+OPTIMIZERS = {"adamw": AdamW, "sgd": SGD}
+
+
+def at_least(least: float, kind: type = int) -> Callable[[str], Any]:
+    def parse(text: str) -> Any:
+        try:
+            if least <= (value := kind(text)) < math.inf:
+                return value
+        except ValueError:
+            pass
+        what = "a whole number" if kind is int else "a number"
+        raise argparse.ArgumentTypeError(f"expected {what} of {least} or more, not {text!r}")
+
+    return parse
+
+
+def adder(parser: argparse.ArgumentParser, title: str) -> Callable[..., None]:
+    """A short way to add flags under a heading. They are positive integers unless it says else."""
+    group = parser.add_argument_group(title)
+
+    def add(flag: str, default: Any, about: str, **more: Any) -> None:
+        if "choices" not in more and "action" not in more:
+            more = {"type": at_least(1), "metavar": "N"} | more
+        shown = "" if default is None or default is False else f" (default: {default})"
+        group.add_argument(flag, default=default, help=about + shown, **more)
+
+    return add
+
+
+def add_pipeline_flags(add: Callable[..., None]) -> None:
+    add("--pp", None, "pipeline-parallel ranks (default: 1)")
+    add("--microbatches", None, "per step and replica (default: as many as --pp)")
+    about = f"{', '.join(SCHEDULES)}, or a file with a line of actions per rank"
+    add("--schedule", "1f1b", about, type=str, metavar="NAME")
+    add(
+        "--chunks", None, "model chunks per rank (default: 1; 2 for interleaved, round-robin, zb-v)"
+    )
+
+
+def add_run_flags(parser: argparse.ArgumentParser, steps: int, dtype: str) -> None:
+    parser.add_argument(
+        "files", nargs="*", metavar="FILE", help="text (default: Python's help topics)"
+    )
+    add = adder(parser, "layout, which never changes the result")
+    add("--tp", 1, "tensor-parallel ranks")
+    add("--dp", 1, "data-parallel replicas")
+    add_pipeline_flags(add)
+    add("--zero", 0, "ZeRO stage", type=int, choices=ZERO_STAGES)
+    add(
+        "--sequence-parallel", False, "shard the sequence on tp between layers", action="store_true"
+    )
+    add("--recompute", "none", "what backward computes again", choices=RECOMPUTE)
+    add("--bucket-bytes", Layout.bucket_bytes, "gradients are fused into buckets of this size")
+    add("--algorithm", "direct", "of the collectives", choices=ALGORITHMS)
+    add("--node-size", None, "ranks in a node, for --algorithm hierarchical")
+    add("--backend", None, "(default: $REF3D_BACKEND, or shm)", choices=BACKENDS)
+    add("--device", None, "(default: $REF3D_DEVICE, or cpu)", choices=DEVICES)
+
+    add = adder(parser, "model")
+    add("--layers", GPTConfig.layers, "transformer blocks")
+    add("--heads", GPTConfig.heads, "attention heads")
+    add("--width", GPTConfig.width, "a multiple of --heads")
+    add("--seq-len", GPTConfig.seq_len, "bytes of context")
+    number = {"type": at_least(0, float), "metavar": "X"}
+    add("--dropout", GPTConfig.dropout, "probability", **number)
+    add("--dtype", dtype, "of weights, activations and messages", choices=DTYPES)
+
+    add = adder(parser, "run")
+    add("--steps", steps, "optimizer steps")
+    add("--batch-size", 16, "sequences per step, over all replicas")
+    add("--optimizer", "adamw", "SGD has no momentum", choices=OPTIMIZERS)
+    add("--lr", 3e-3, "peak learning rate; a cosine takes it down to a tenth", **number)
+    add("--warmup", None, "steps (default: a tenth of --steps, at most 100)", type=at_least(0))
+    add("--weight-decay", None, "on matrices (default: 0.1 for adamw, 0 for sgd)", **number)
+    add("--clip", 1.0, "limit on the gradient's global norm; 0 for none", **number)
+    add("--seed", 0, "of weights, batches and dropout", type=int)
+    add(
+        "--encoding",
+        None,
+        "of files with no byte order mark (default: utf-8)",
+        type=str,
+        metavar="NAME",
+    )
+    add("--json", False, "print the result for programs", action="store_true")
+
+
+def read_pipeline(flags: argparse.Namespace) -> dict[str, Any]:
+    """The pipeline's fields of a `Layout`."""
+    schedule, pp = flags.schedule, flags.pp or 1
+    if schedule not in SCHEDULES:
+        if not os.path.exists(schedule):
+            raise UsageError(
+                f"unknown schedule {schedule!r}; choose from {', '.join(SCHEDULES)}, or name a file"
+            )
+        lines = (line.partition("#")[0].strip() for line in read_lines(schedule))
+        try:
+            schedule = Schedule(filter(None, lines))
+        except UsageError as error:
+            raise UsageError(f"{flags.schedule}: {error}") from None
+        pp = flags.pp or len(schedule.ranks)
+    return {
+        "pp": pp,
+        "microbatches": flags.microbatches,
+        "schedule": schedule,
+        "chunks": flags.chunks,
+    }
+
+
+def read_run(flags: argparse.Namespace) -> Run:
+    choose_backend(flags.backend, flags.device)
+    pipeline = read_pipeline(flags)
+    check_world_size(flags.tp * flags.dp * pipeline["pp"])
+
+    def taken(names: str) -> dict[str, Any]:
+        return {name: getattr(flags, name) for name in names.split()}
+
+    config = GPTConfig(vocab=VOCAB, **taken("layers heads width seq_len dropout dtype"))
+    others = taken("tp dp zero sequence_parallel recompute bucket_bytes algorithm node_size")
+    warmup = min(100, flags.steps // 10) if flags.warmup is None else flags.warmup
+    decay = {} if flags.weight_decay is None else taken("weight_decay")
+    optimizer = OPTIMIZERS[flags.optimizer](WarmupCosine(flags.lr, warmup, flags.steps), **decay)
+    layout = Layout(**pipeline, **others)
+    return Run(
+        config, layout, optimizer, flags.steps, flags.batch_size, flags.clip or None, flags.seed
+    )

@@ -1,0 +1,112 @@
+"""The tables around a training run: who holds what before it, and what it cost after it."""
+
+from dataclasses import asdict
+from itertools import groupby
+from typing import Any
+
+from rich.console import Console
+
+from ref3d.cli.terminal import console, size, table
+from ref3d.comm.calls import format_ranks
+from ref3d.layout.sharding import all_coords
+from ref3d.training.model import Model
+from ref3d.training.run import Run
+from ref3d.training.text import Corpus
+from ref3d.training.trainer import Stats
+
+
+def headline(job: Run, corpus: Corpus, model: Model) -> str:
+    config, layout, schedule = job.config, job.layout, model.schedule
+    parameters = sum(weight.numel() for weight in model.weights.values())
+    name = layout.schedule if isinstance(layout.schedule, str) else "your own"
+    extras = f", ZeRO {layout.zero}" * bool(layout.zero)
+    extras += ", sequence parallel" * layout.sequence_parallel
+    extras += f", {layout.recompute} recomputation" * (layout.recompute != "none")
+    return (
+        f"Model   GPT, {parameters:,} parameters in {config.dtype}: layers={config.layers} "
+        f"heads={config.heads} width={config.width}\n"
+        f"Text    {corpus.name}, {size(len(corpus.tokens))}, in batches of "
+        f"{job.batch_size} × {config.seq_len} bytes\n"
+        f"Layout  tp={layout.tp} pp={layout.pp} dp={layout.dp}, schedule {name}, "
+        f"microbatches={schedule.microbatches}{extras}\n"
+    )
+
+
+def show_layout(out: Console, job: Run, corpus: Corpus, model: Model) -> None:
+    layout, rows = job.layout, []
+    axes = ("dp", layout.dp), ("pp", layout.pp), ("tp", layout.tp)
+    for rank, coords in enumerate(all_coords(axes)):
+        stages = [s for s, owner in zip(model.stages, model.schedule.owners) if owner == coords[1]]
+        layers = _abridge([layer.name for stage in stages for layer in stage])
+        parameters = sum(model.local_sizes(coords).values())
+        state = model.memory(coords, job.optimizer).model_state
+        rows.append([rank, *coords, layers, f"{parameters:,}", size(state)])
+    out.print(headline(job, corpus, model), soft_wrap=True)
+    out.print(
+        table(["rank", "dp", "pp", "tp", "layers", "parameters", "model state"], rows, ["layers"])
+    )
+    out.print()
+    notes = console(stderr=True)
+    if layout.tp > job.config.heads:
+        notes.print("note: --tp is more than --heads, so some ranks hold no attention head")
+    if job.batch_size < layout.dp * model.schedule.microbatches:
+        notes.print("note: --batch-size is less than --dp × --microbatches, so some have no rows")
+
+
+def _abridge(names: list[str]) -> str:
+    """embedding, blocks.0, blocks.1, blocks.2 as "embedding, blocks 0-2"."""
+
+    def run_of(entry: tuple[int, str]) -> tuple[str, int]:
+        stem, _, number = entry[1].partition(".")
+        return stem, int(number or 0) - entry[0]
+
+    parts = []
+    for (stem, _), members in groupby(enumerate(names), run_of):
+        numbers = [name.partition(".")[2] for _, name in members]
+        one = f"{stem.removesuffix('s')} {numbers[0]}".strip()
+        parts.append(one if len(numbers) == 1 else f"{stem} {numbers[0]}-{numbers[-1]}")
+    return ", ".join(parts)
+
+
+def show_stats(out: Console, ranks: list[Stats], steps: int) -> None:
+    rows = []
+    for rank, own in enumerate(ranks):
+        times = own.compute_seconds, own.comm.communication_seconds, own.comm.waiting_seconds
+        memory = map(size, asdict(own.memory).values())
+        rows.append([rank, *(f"{seconds:.2f} s" for seconds in times), *memory])
+    headers = ["rank", "compute", "communication", "waiting"]
+    headers += ["weights", "gradients", "optimizer", "activations"]
+    out.print("Time in training steps, and memory (activations at their peak)", style="bold")
+    out.print(table(headers, rows))
+    kinds = sorted({key for own in ranks for key in own.comm.calls}, key=lambda key: key[::-1])
+    if not kinds:
+        return
+    # Ranks that differ only along dp send alike, so equal rows are shown once.
+    traffic = []
+    for call, axis in kinds:
+        alike: dict[tuple[str, str], list[int]] = {}
+        for rank, own in enumerate(ranks):
+            if count := own.comm.calls[call, axis]:
+                sent = size(own.comm.bytes_sent[call, axis] / steps)
+                alike.setdefault((f"{count / steps:g}", sent), []).append(rank)
+        traffic += [[axis, call, format_ranks(who), *figures] for figures, who in alike.items()]
+    out.print("\nCommunication per step, on each rank", style="bold")
+    out.print(table(["axis", "call", "on", "calls", "sent"], traffic, ["axis", "call", "on"]))
+
+
+def rank_figures(own: Stats) -> dict[str, Any]:
+    return {
+        "compute_seconds": own.compute_seconds,
+        "communication_seconds": own.comm.communication_seconds,
+        "waiting_seconds": own.comm.waiting_seconds,
+        **{f"{name}_bytes": count for name, count in asdict(own.memory).items()},
+        "traffic": [
+            {
+                "call": call,
+                "axis": axis,
+                "calls": count,
+                "bytes_sent": own.comm.bytes_sent[call, axis],
+            }
+            for (call, axis), count in sorted(own.comm.calls.items())
+        ],
+    }

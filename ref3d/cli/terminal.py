@@ -1,0 +1,79 @@
+"""Printing, and writing the files that flags name. A user's text is never read as markup."""
+
+import contextlib
+import json
+import math
+import os
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from typing import Any
+
+from rich import box
+from rich.console import Console
+from rich.table import Table
+
+from ref3d.errors import FileError, UsageError
+
+
+def console(stderr: bool = False) -> Console:
+    shown = Console(stderr=stderr, markup=False, highlight=False, emoji=False)
+    if not shown.is_terminal and "COLUMNS" not in os.environ:
+        shown.width = 120
+    return shown
+
+
+def table(headers: Sequence[str], rows: Iterable[Sequence[Any]], left: Sequence[str] = ()) -> Table:
+    made = Table(box=box.SIMPLE_HEAD, show_edge=False, pad_edge=False, collapse_padding=True)
+    for header in headers:
+        made.add_column(header, justify="left" if header in left else "right", overflow="fold")
+    for row in rows:
+        made.add_row(*map(str, row))
+    return made
+
+
+def size(count: float) -> str:
+    for unit in ("B", "kB", "MB", "GB"):
+        if count < 999.5:
+            return f"{count:.3g} {unit}"
+        count /= 1000
+    return f"{count:,.1f} TB"
+
+
+def printable(text: str) -> str:
+    """A young model writes control characters, which a terminal would obey."""
+    return "".join(char if char.isprintable() or char in "\n\t" else "\ufffd" for char in text)
+
+
+def to_json(value: Any) -> str:
+    """JSON has no infinity, so the norm of an overflowed gradient is null."""
+
+    def clean(item: Any) -> Any:
+        if isinstance(item, dict):
+            return {key: clean(inner) for key, inner in item.items()}
+        if isinstance(item, list):
+            return list(map(clean, item))
+        return None if isinstance(item, float) and not math.isfinite(item) else item
+
+    return json.dumps(clean(value))
+
+
+@contextlib.contextmanager
+def writer(path: str | None, inputs: Sequence[str]) -> Iterator[Callable[[str], None]]:
+    """A function that appends to a new file at `path`, or that does nothing if there is none."""
+    if path is None:
+        yield lambda text: None
+        return
+    if os.path.exists(path) and any(
+        os.path.exists(p) and os.path.samefile(path, p) for p in inputs
+    ):
+        raise UsageError(
+            f"{path} is also an input, and would be overwritten; write to another file"
+        )
+
+    def attempt(action: Callable[..., Any], *args: Any) -> Any:
+        try:
+            return action(*args)
+        except OSError as error:
+            raise FileError(f"cannot write {path}: {error.strerror}; choose another path") from None
+
+    with attempt(open, path, "wb", 0) as file:
+        yield lambda text: attempt(file.write, text.encode())

@@ -1,0 +1,82 @@
+"""Run a layout and the dense model in float64, and compare everything. Exit 1 if they differ."""
+
+import argparse
+from typing import Any
+
+from ref3d.cli.flags import add_run_flags, read_run
+from ref3d.cli.summary import headline
+from ref3d.cli.terminal import console, table, to_json
+from ref3d.comm.launch import launch
+from ref3d.errors import UsageError
+from ref3d.nn import cross_entropy
+from ref3d.testing.training import TOLERANCE, StepReport, compare_training
+from ref3d.training.text import read_corpus
+
+
+def add_flags(parser: argparse.ArgumentParser) -> None:
+    add_run_flags(parser, steps=3, dtype="float64")
+
+
+def run(flags: argparse.Namespace) -> int:
+    if flags.dtype != "float64":
+        raise UsageError(
+            f"verify compares in float64, since {flags.dtype} would round a fault away; "
+            "leave --dtype out"
+        )
+    job = read_run(flags)
+    model = job.check()
+    corpus = read_corpus(flags.files, job.config.seq_len, flags.encoding)
+    if not flags.json:
+        console().print(headline(job, corpus, model), soft_wrap=True)
+    batches = [corpus.batch(job.seed, step + 1, job.batch_size) for step in range(job.steps)]
+    args = job.make_layers, cross_entropy, batches, job.layout, job.trainer_options
+    where = {"backend": flags.backend, "device": flags.device}
+    reports = launch(compare_training, job.layout.world_size, args=args, **where)[0]
+    if flags.json:
+        print(to_json(_figures(reports)))
+    else:
+        _show(reports)
+    return 1 if reports[-1].difference else 0
+
+
+def _show(reports: list[StepReport]) -> None:
+    out, kinds = console(), [kind for kind in reports[0].errors if kind != "loss"]
+    rows = [
+        [each.step, f"{each.loss:.10f}", f"{each.dense_loss:.10f}"]
+        + [f"{each.errors.get(kind, float('nan')):.0e}" for kind in kinds]
+        for each in reports
+    ]
+    out.print("Losses, and the largest difference from dense on any rank", style="bold")
+    out.print(table(["step", "loss", "dense loss", *kinds], rows))
+    if difference := reports[-1].difference:
+        out.print(f"\nDIFFERENT: {difference}", style="red", soft_wrap=True)
+    else:
+        out.print(
+            f"\nEqual: {reports[0].tensors} tensors per step match dense (rtol {TOLERANCE.rtol:g}, "
+            f"atol {TOLERANCE.atol:g}), and replicas are identical.",
+            style="green",
+        )
+
+
+def _figures(reports: list[StepReport]) -> dict[str, Any]:
+    difference = reports[-1].difference
+    return {
+        "equal": difference is None,
+        "steps": [
+            {
+                "step": each.step,
+                "loss": each.loss,
+                "dense_loss": each.dense_loss,
+                "errors": each.errors,
+            }
+            for each in reports
+        ],
+        "difference": difference
+        and {
+            "step": reports[-1].step,
+            "tensor": difference.tensor,
+            "ranks": difference.ranks,
+            "pattern": difference.pattern,
+            "message": difference.message,
+        },
+    }

@@ -1,0 +1,115 @@
+"""A rank's calls in progress.
+
+Each call is a generator that yields whenever it must wait. A blocking call is a non-blocking one
+followed by `wait`. There is no progress thread: as in most MPI libraries, all of a rank's calls
+advance whenever it is inside any of them.
+"""
+
+from collections import Counter
+from dataclasses import dataclass, field
+from time import perf_counter
+from typing import Any, Generic
+
+from ref3d.comm.calls import Call, encode
+from ref3d.comm.transport import Request, T, Task, Transport, Wait
+
+
+@dataclass
+class CommStats:
+    """What one rank has communicated. The keys are (call, group), as in ("all_reduce", "tp")."""
+
+    calls: Counter[tuple[str, str]] = field(default_factory=Counter)
+    bytes_sent: Counter[tuple[str, str]] = field(default_factory=Counter)
+    communication_seconds: float = 0.0  # copying and reducing
+    waiting_seconds: float = 0.0  # idle until another rank acts
+
+    def __add__(self, other: "CommStats") -> "CommStats":
+        return CommStats(*(mine + vars(other)[name] for name, mine in vars(self).items()))
+
+    def __sub__(self, other: "CommStats") -> "CommStats":
+        return CommStats(*(mine - vars(other)[name] for name, mine in vars(self).items()))
+
+
+class Handle(Generic[T]):
+    """A call that has started. Leave its arrays alone until `wait` has returned."""
+
+    def __init__(self, endpoint: "Endpoint", call: Call, task: Task[T]) -> None:
+        self._endpoint, self._call, self._task = endpoint, call, task
+        self._needs: list[Request] = []
+        self._finished = False
+        self._result: Any = None
+        self._error: Exception | None = None
+
+    def wait(self) -> T:
+        """Block until the call has finished, and return its result."""
+        if not self._finished:
+            self._endpoint.wait(self)
+        if self._error:
+            raise self._error
+        return self._result
+
+    def done(self) -> bool:
+        """Whether `wait` would return at once."""
+        if not self._finished:
+            self._endpoint.transport.pause()
+            self._endpoint.progress()
+        return self._finished
+
+    def _advance(self) -> None:
+        try:
+            while True:
+                while self._needs and self._needs[-1].done:
+                    self._needs.pop()
+                if self._needs:
+                    return
+                self._needs = list(next(self._task))
+        except StopIteration as stop:
+            self._finished, self._result = True, stop.value
+        except Exception as error:
+            self._finished, self._error = True, error
+            raise
+
+
+class Endpoint:
+    """What all of one rank's communicators share."""
+
+    def __init__(self, transport: Transport) -> None:
+        self.transport = transport
+        self.stats = CommStats()
+        self._pending: list[Handle[Any]] = []
+
+    def start(self, call: Call, task: Task[T]) -> Handle[T]:
+        handle = Handle(self, call, task)
+        self._pending.append(handle)
+        self.progress()
+        return handle
+
+    def progress(self) -> None:
+        began = perf_counter()
+        try:
+            self.transport.poll()
+            for handle in self._pending:
+                handle._advance()
+        finally:
+            self._pending = [handle for handle in self._pending if not handle._finished]
+            self.stats.communication_seconds += perf_counter() - began
+
+    def wait(self, handle: Handle[Any]) -> None:
+        def waits() -> list[Wait]:
+            """The awaited call first. Of calls that need the same peers, one is enough."""
+            by_peers: dict[tuple[int, ...], Call] = {}
+            for each in (handle, *self._pending):
+                peers = {request.peer for request in each._needs if not request.done}
+                by_peers.setdefault(tuple(peers), each._call)
+            return [Wait(encode(call), peers) for peers, call in by_peers.items()]
+
+        while not handle._finished:
+            began = perf_counter()
+            self.transport.sleep(waits)
+            self.stats.waiting_seconds += perf_counter() - began
+            self.progress()
+
+    def finish(self) -> None:
+        """Complete the calls that the program never waited for: other ranks may need them."""
+        while self._pending:
+            self._pending[0].wait()

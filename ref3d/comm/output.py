@@ -1,0 +1,117 @@
+"""Ranks' prints and log records, whole and labelled "[rank 3] "."""
+
+import contextlib
+import logging
+import sys
+import threading
+from collections.abc import Callable, Iterator
+from contextvars import ContextVar
+from typing import Any, TextIO
+
+
+class LabelledLines:
+    """Collects one rank's text, and passes it on in whole lines."""
+
+    def __init__(self, rank: int, emit: Callable[[str], object]) -> None:
+        self.label, self._emit = f"[rank {rank}] ", emit
+        self._unfinished = ""
+
+    def write(self, text: str) -> None:
+        *lines, self._unfinished = (self._unfinished + text).split("\n")
+        if lines:
+            self._emit("".join(f"{self.label}{line}\n" for line in lines))
+
+    def close(self) -> None:
+        if self._unfinished:
+            self.write("\n")
+
+
+_rank_streams: ContextVar[dict[str, LabelledLines] | None] = ContextVar("streams", default=None)
+
+
+class _Switch:
+    """Stands in for `sys.stdout` or `sys.stderr`, and diverts what a rank writes to its lines."""
+
+    def __init__(self, name: str) -> None:
+        self._name = name
+        self.original: TextIO = getattr(sys, name)
+
+    def write(self, text: str) -> int:
+        streams = _rank_streams.get()
+        # A debugger's prompt ends no line, and a log record has its label already.
+        if streams is None or sys._getframe(1).f_globals.get("__name__") in _UNLABELLED:
+            return self.original.write(text)
+        streams[self._name].write(text)
+        return len(text)
+
+    def writelines(self, lines: list[str]) -> None:
+        self.write("".join(lines))
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self.original, name)
+
+
+_UNLABELLED = {"cmd", "pdb", "logging"}
+_lock = threading.Lock()
+_users = 0
+_undo = contextlib.ExitStack()
+
+
+@contextlib.contextmanager
+def labelling() -> Iterator[None]:
+    """While any thread is in here, what is written inside `as_rank` gets its label."""
+    global _users
+    with _lock:
+        _users += 1
+        if _users == 1:
+            _install()
+    try:
+        yield
+    finally:
+        with _lock:
+            _users -= 1
+            if _users == 0:
+                _undo.close()
+
+
+def _install() -> None:
+    make_record = logging.getLogRecordFactory()
+
+    def make_labelled_record(*args: Any, **kwargs: Any) -> logging.LogRecord:
+        record = make_record(*args, **kwargs)
+        if streams := _rank_streams.get():
+            record.msg = streams["stderr"].label + str(record.msg)
+        return record
+
+    logging.setLogRecordFactory(make_labelled_record)
+    _undo.callback(logging.setLogRecordFactory, make_record)
+    for name in ("stdout", "stderr"):
+        if getattr(sys, name) is not None:
+            switch = _Switch(name)
+            setattr(sys, name, switch)
+            _undo.callback(setattr, sys, name, switch.original)
+
+
+@contextlib.contextmanager
+def as_rank(rank: int, emit: Callable[[str, str], object]) -> Iterator[None]:
+    """Pass this thread's lines to `emit(stream name, text)`."""
+    streams = {
+        "stdout": LabelledLines(rank, lambda text: emit("stdout", text)),
+        "stderr": LabelledLines(rank, lambda text: emit("stderr", text)),
+    }
+    token = _rank_streams.set(streams)
+    try:
+        yield
+    finally:
+        _rank_streams.reset(token)
+        for stream in streams.values():
+            stream.close()
+
+
+def show(name: str, text: str) -> None:
+    """Write labelled lines to this process's own stream."""
+    token = _rank_streams.set(None)
+    try:
+        print(text, end="", file=getattr(sys, name), flush=True)
+    finally:
+        _rank_streams.reset(token)

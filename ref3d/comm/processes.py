@@ -1,0 +1,164 @@
+"""The `shm` backend, as the caller of `launch` sees it.
+
+caller --- host --+-- rank 0       The host is a fresh interpreter. It has its BLAS threads
+                  +-- rank 1       set before NumPy loads, and never imports the caller's
+                  +-- ...          script, so no `__main__` guard is needed. See host.py.
+"""
+
+import contextlib
+import importlib.machinery
+import linecache
+import logging
+import os
+import pickle
+import signal
+import socket
+import subprocess
+import sys
+from multiprocessing.connection import Connection
+from typing import Any
+
+import cloudpickle
+
+from ref3d.comm import output
+from ref3d.comm.job import Job
+from ref3d.errors import Ref3dError, UsageTypeError
+
+BLAS_THREADS = (
+    "OMP_NUM_THREADS",
+    "OPENBLAS_NUM_THREADS",
+    "MKL_NUM_THREADS",
+    "VECLIB_MAXIMUM_THREADS",
+)
+
+# By default glibc hands large freed arrays back to the kernel, and the next step pays a page fault
+# for every 4 KiB of them. Training frees and allocates the same sizes again and again.
+KEEP_FREED_MEMORY = {"MALLOC_MMAP_THRESHOLD_": str(2**25), "MALLOC_TRIM_THRESHOLD_": str(2**30)}
+
+
+def cores() -> int:
+    return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+
+
+def run(job: Job) -> list[Any]:
+    parcel, read_only = _pack(job)
+    ours, theirs = socket.socketpair()
+    path = [os.path.abspath(entry) for entry in sys.path if isinstance(entry, str)]
+    boot = f"import sys; sys.path[:] = {path!r}; from ref3d.comm.host import main; main()"
+    with Connection(ours.detach()) as channel:
+        with theirs:
+            # In a session of its own, Ctrl-C reaches only us, and one signal ends all the ranks.
+            host = subprocess.Popen(
+                [sys.executable, "-c", boot, str(theirs.fileno())],
+                stdin=subprocess.DEVNULL,
+                pass_fds=[theirs.fileno()],
+                env=_environment(job.world_size),
+                start_new_session=True,
+            )
+        try:
+            return _converse(channel, job.world_size, parcel, read_only)
+        finally:
+            channel.close()  # the host's cue to stop its ranks
+            with contextlib.suppress(subprocess.TimeoutExpired):
+                host.wait(2)
+            with contextlib.suppress(ProcessLookupError, PermissionError):
+                os.killpg(host.pid, signal.SIGKILL)
+            host.wait()
+
+
+def _environment(ranks: int) -> dict[str, str]:
+    """Share the cores among the ranks. A lower limit that the user has set stands."""
+    limits = [int(value) for name in BLAS_THREADS if (value := os.environ.get(name, "")).isdigit()]
+    threads = max(1, min([cores() // ranks, *limits]))
+    return KEEP_FREED_MEMORY | dict(os.environ) | dict.fromkeys(BLAS_THREADS, str(threads))
+
+
+def _converse(channel: Connection, ranks: int, parcel: bytes, read_only: list[memoryview]) -> Any:
+    """Send the job, then pass on what the ranks say until they have all finished."""
+    loggers = [logging.root, *logging.root.manager.loggerDict.values()]
+    levels = {each.name: each.level for each in loggers if isinstance(each, logging.Logger)}
+    # Notebook cells have no file, and tracebacks should still show their lines.
+    sources = {name: e for name, e in list(linecache.cache.items()) if len(e) == 4 and not e[1]}
+
+    def ask(action: Any, *args: Any) -> Any:
+        try:
+            return action(*args)
+        except (EOFError, OSError):
+            raise Ref3dError(
+                "the process that hosts the ranks ended unexpectedly; it was killed, or it could "
+                "not start and has said why on standard error"
+            ) from None
+
+    ask(channel.send, (levels, sources, sys.argv, parcel, [len(view) for view in read_only]))
+    for view in read_only:
+        for start in range(0, len(view), 2**20):
+            ask(channel.send_bytes, view[start : start + 2**20])
+    results = {}
+    while True:
+        match ask(channel.recv):
+            case "print", stream, text:
+                output.show(stream, text)
+            case "log", fields:
+                _log(logging.makeLogRecord(fields))
+            case "result", rank, pickled:
+                results[rank] = _unpickle(rank, pickled)
+            case "error", error, cause:
+                with contextlib.suppress(Exception):  # not every exception can be rebuilt
+                    error.__cause__ = pickle.loads(cause)
+                raise error
+            case ("end",):
+                return [results[rank] for rank in range(ranks)]
+
+
+def _log(record: logging.LogRecord) -> None:
+    logger = logging.getLogger(record.name)
+    if logger.hasHandlers():
+        logger.handle(record)
+    else:
+        output.show("stderr", logging.Formatter().format(record) + "\n")
+
+
+def _unpickle(rank: int, pickled: bytes) -> Any:
+    try:
+        return pickle.loads(pickled)
+    except Exception as error:
+        raise UsageTypeError(
+            f"cannot unpickle the result of rank {rank} ({error}); return arrays and plain values"
+        ) from error
+
+
+def _pack(job: Job) -> tuple[bytes, list[memoryview]]:
+    """Pickle the job. Large read-only arrays stay outside, for the ranks to share one copy."""
+    read_only: list[memoryview] = []
+
+    def goes_inside(buffer: pickle.PickleBuffer) -> bool:
+        view = buffer.raw()
+        if view.readonly and len(view) >= 2**16:
+            read_only.append(view)
+            return False
+        return True
+
+    module = sys.modules.get(getattr(job.fn, "__module__", None) or "")
+    with contextlib.ExitStack() as stack:
+        if module and not _importable(module):
+            cloudpickle.register_pickle_by_value(module)
+            stack.callback(cloudpickle.unregister_pickle_by_value, module)
+        try:
+            return cloudpickle.dumps(job, protocol=5, buffer_callback=goes_inside), read_only
+        except Exception as error:
+            name = getattr(job.fn, "__qualname__", repr(job.fn))
+            code = getattr(job.fn, "__code__", None)
+            where = f" ({code.co_filename}:{code.co_firstlineno})" if code else ""
+            raise UsageTypeError(
+                f"cannot pickle {name}{where} and its arguments to send them to the ranks: "
+                f"{error}. Create that object inside the function, or use backend='threads'"
+            ) from error
+
+
+def _importable(module: Any) -> bool:
+    """Whether the host can import `module`, and without coming to this same `launch` again."""
+    spec, package = module.__spec__, module.__name__.partition(".")[0]
+    if spec is None or getattr(spec, "_initializing", False):
+        return False
+    finders = [importlib.machinery.PathFinder, *sys.meta_path]
+    return any(hasattr(f, "find_spec") and f.find_spec(package, None) for f in finders)

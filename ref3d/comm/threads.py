@@ -1,0 +1,202 @@
+"""The `threads` backend: every rank is a thread of this process, and only one runs at a time.
+
+A rank keeps its turn until it must wait for a message. So a run is repeatable, `breakpoint()`
+works, and a deadlock shows the moment that nobody can take the turn.
+"""
+
+import ctypes
+import random
+import threading
+import time
+from collections import defaultdict, deque
+from collections.abc import Callable
+from typing import Any
+
+from ref3d.comm import output
+from ref3d.comm.communicator import Communicator
+from ref3d.comm.deadlock import find_deadlock, timed_out
+from ref3d.comm.endpoint import Endpoint
+from ref3d.comm.job import Job
+from ref3d.comm.transport import Request, Tag, Transport, Wait
+from ref3d.errors import Ref3dError
+
+WATCH_SECONDS = 0.2
+
+
+class _Stop(BaseException):
+    """Unwinds a rank because the run has failed elsewhere."""
+
+
+class Turns:
+    """Whose turn it is. Only the rank that has the turn changes this state."""
+
+    def __init__(self, size: int, order_seed: int | None) -> None:
+        self.transports = [ThreadTransport(self, rank, size) for rank in range(size)]
+        self.ready = deque(range(size))
+        self.asleep: dict[int, Callable[[], list[Wait]]] = {}
+        self.returned: set[int] = set()
+        self.random = None if order_seed is None else random.Random(order_seed)
+        self.running: int | None = None
+        self.error: BaseException | None = None
+        self.over = threading.Event()
+        self.changing = threading.RLock()  # lets the watching thread see a consistent state
+        self._gates = [threading.Semaphore(0) for _ in range(size)]
+
+    def wake(self, rank: int) -> None:
+        if self.asleep.pop(rank, None):
+            self.ready.append(rank)
+
+    def hand_over(self) -> None:
+        with self.changing:
+            if self.ready:
+                if self.random:
+                    self.ready.rotate(self.random.randrange(len(self.ready)))
+                self.running = self.ready.popleft()
+                self._gates[self.running].release()
+            else:
+                self.running = None
+                self.end(find_deadlock(self.waits(), self.returned))
+
+    def await_turn(self, rank: int) -> None:
+        if not self.error:
+            self._gates[rank].acquire()
+        if self.error:
+            raise _Stop
+
+    def waits(self) -> dict[int, list[Wait]]:
+        return {rank: waits() for rank, waits in self.asleep.items()}
+
+    def end(self, error: BaseException | None) -> None:
+        """End the run. The first error stands, and unwinds every rank that is left."""
+        with self.changing:
+            self.error = self.error or error
+            for gate in self._gates:
+                gate.release()
+        self.over.set()
+
+
+class ThreadTransport(Transport):
+    def __init__(self, turns: Turns, rank: int, size: int) -> None:
+        self.rank, self.size, self._turns = rank, size, turns
+        self._early: dict[tuple[int, Tag], deque[bytes]] = defaultdict(deque)
+        self._expected: dict[tuple[int, Tag], deque[Request]] = defaultdict(deque)
+        self._news = False
+
+    def send(self, dst: int, tag: Tag, data: bytes | memoryview) -> Request:
+        peer, key = self._turns.transports[dst], (self.rank, tag)
+        with self._turns.changing:
+            if key in peer._expected:
+                _fill(_pop(peer._expected, key), data)
+                peer._news = True
+                self._turns.wake(dst)
+            else:
+                peer._early[key].append(bytes(data))
+        return Request(dst, done=True)
+
+    def recv(self, src: int, tag: Tag, into: memoryview | None = None) -> Request:
+        request, key = Request(src, into), (src, tag)
+        if key in self._early:
+            _fill(request, _pop(self._early, key))
+        else:
+            self._expected[key].append(request)
+        return request
+
+    def poll(self) -> None:
+        if self._turns.error:
+            raise _Stop
+        self._news = False
+
+    def sleep(self, waits: Callable[[], list[Wait]]) -> None:
+        if not self._news:
+            with self._turns.changing:
+                self._turns.asleep[self.rank] = waits
+            self._turns.hand_over()
+            self._turns.await_turn(self.rank)
+
+    def pause(self) -> None:
+        self._turns.ready.append(self.rank)
+        self._turns.hand_over()
+        self._turns.await_turn(self.rank)
+
+
+def _pop(queues: dict[Any, deque[Any]], key: Any) -> Any:
+    item = queues[key].popleft()
+    if not queues[key]:
+        del queues[key]
+    return item
+
+
+def _fill(request: Request, data: bytes | memoryview) -> None:
+    if request.data is None:
+        request.data = bytes(data)
+    else:
+        request.data[:] = data
+    request.done = True
+
+
+def solo() -> Communicator:
+    """A group of one rank, for use without `launch`."""
+    turns = Turns(1, None)
+    turns.ready.clear()  # the caller has the turn
+    return Communicator(Endpoint(turns.transports[0]), [0])
+
+
+def run(job: Job) -> list[Any]:
+    turns = Turns(job.world_size, job.order_seed)
+    results: list[Any] = [None] * job.world_size
+
+    def rank_main(rank: int) -> None:
+        try:
+            turns.await_turn(rank)
+            with output.as_rank(rank, output.show):
+                results[rank] = job.run_rank(turns.transports[rank])
+            with turns.changing:
+                turns.returned.add(rank)
+                turns.hand_over()
+        except Ref3dError as error:
+            turns.end(error)
+        except _Stop:
+            pass
+
+    threads = [
+        threading.Thread(target=rank_main, args=(rank,), name=f"rank {rank}", daemon=True)
+        for rank in range(job.world_size)
+    ]
+    with output.labelling():
+        try:
+            for thread in threads:
+                thread.start()
+            turns.hand_over()
+            _watch(turns, job)
+        except BaseException as error:
+            turns.end(error)
+            if turns.running is not None:
+                _interrupt(threads[turns.running])
+            raise
+        finally:
+            patience = time.monotonic() + 1  # a rank inside a long native call cannot be stopped
+            for thread in threads:
+                if thread.is_alive():
+                    thread.join(max(0, patience - time.monotonic()))
+    if turns.error:
+        raise turns.error
+    return results
+
+
+def _watch(turns: Turns, job: Job) -> None:
+    """Wait for the end. Meanwhile look for ranks that are stuck while another keeps running."""
+    began = time.monotonic()
+    while not turns.over.wait(WATCH_SECONDS):
+        with turns.changing:
+            waits = turns.waits()
+            if deadlock := find_deadlock(waits, turns.returned):
+                raise deadlock
+            if job.timeout is not None and time.monotonic() - began > job.timeout:
+                raise timed_out(job.timeout, job.world_size, waits, turns.returned)
+
+
+def _interrupt(thread: threading.Thread) -> None:
+    """Raise `_Stop` in a rank that is computing, at its next Python instruction."""
+    if thread.ident and thread.is_alive():
+        raise_in = ctypes.pythonapi.PyThreadState_SetAsyncExc
+        raise_in(ctypes.c_ulong(thread.ident), ctypes.py_object(_Stop))

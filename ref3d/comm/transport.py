@@ -1,0 +1,66 @@
+"""What a backend must provide: tagged messages of bytes between pairs of ranks.
+
+Matching calls, checking them, collectives, sub-groups and handles are built on top, once.
+"""
+
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Generator
+from typing import Any, NamedTuple, TypeAlias, TypeVar
+
+import numpy as np
+
+Tag: TypeAlias = tuple[int, int]  # (a communicator's context, a call's number), each below 2**63
+
+
+class Request:
+    """One message on its way to or from `peer`. The transport sets `done`."""
+
+    __slots__ = ("data", "done", "peer")
+
+    def __init__(self, peer: int, data: Any = None, done: bool = False) -> None:
+        self.peer, self.data, self.done = peer, data, done
+
+
+class Wait(NamedTuple):
+    """One call that cannot go on until it has heard from all of `peers`."""
+
+    header: bytes
+    peers: tuple[int, ...]
+
+
+T = TypeVar("T")
+
+# A call in progress. It yields the requests that it needs, is resumed once they are all done,
+# and returns the call's result.
+Task: TypeAlias = Generator[list[Request], None, T]
+
+
+class Transport(ABC):
+    """One rank's connection to all ranks, itself included.
+
+    Messages from one rank with one tag arrive in the order sent. Only `sleep` may block.
+    """
+
+    rank: int
+    size: int
+    xp: Any = np
+
+    @abstractmethod
+    def send(self, dst: int, tag: Tag, data: bytes | memoryview) -> Request:
+        """Start to send. `data` stays untouched until the request is done, which must happen
+        without `dst` calling `recv`, as long as both ranks keep calling `poll`."""
+
+    @abstractmethod
+    def recv(self, src: int, tag: Tag, into: memoryview | None = None) -> Request:
+        """Start to receive into a buffer of the right size, or else into the request's `data`."""
+
+    @abstractmethod
+    def poll(self) -> None:
+        """Move what can be moved without waiting, and mark finished requests as done."""
+
+    @abstractmethod
+    def sleep(self, waits: Callable[[], list[Wait]]) -> None:
+        """Block until `poll` may have work. `waits()` says why, for deadlock detection."""
+
+    def pause(self) -> None:  # noqa: B027
+        """Let other ranks run. Only a backend whose ranks take turns needs this."""

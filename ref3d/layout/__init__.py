@@ -1,0 +1,1 @@
+"""Where each element of a tensor lives. Pure geometry: nothing here communicates or computes."""

@@ -1,0 +1,143 @@
+"""Causal self-attention, parallel over heads.
+
+Heads never interact, so a rank that holds whole heads needs no communication until the output
+projection. To keep them whole, the fused projection's outputs are (heads, 3, head_dim), and not
+one flat dim of all queries, then all keys, then all values.
+"""
+
+from collections.abc import Iterator
+from typing import Any
+
+import numpy as np
+
+from ref3d.arrays import Array, namespace
+from ref3d.errors import UsageError, whole_number
+from ref3d.nn.dropout import Dropout
+from ref3d.nn.linear import ColumnParallelLinear, RowParallelLinear, same_cut
+from ref3d.nn.module import Module, choose_seed
+from ref3d.tensor import Mesh, ParallelTensor
+from ref3d.tensor.op import Context, custom_op
+from ref3d.tensor.random import Field, Key
+
+# Queries are taken this many at a time, with only the keys that they can see. That skips most of
+# the masked half of the work, and keeps a tile of scores in the cache.
+TILE = 64
+
+
+Tile = tuple[int, slice, slice]  # a sequence, some of its queries, and the keys that they see
+
+
+def _tiles(qkv: Array) -> list[Tile]:
+    batch, seq = qkv.shape[:2]
+    spans = [(start, min(seq, start + TILE)) for start in range(0, seq, TILE)]
+    return [(row, slice(start, end), slice(0, end)) for row in range(batch) for start, end in spans]
+
+
+def _by_head(qkv: Array) -> Array:
+    """[batch seq heads 3 d] as a view of shape [3 batch heads seq d]."""
+    return qkv.transpose(3, 0, 2, 1, 4)
+
+
+def _probabilities(qkv: Array) -> Iterator[Array]:
+    """Each tile's softmax(q kᵀ / √d), as [heads keys queries]: NumPy is faster across rows."""
+    xp, (q, k, _) = namespace(qkv), _by_head(qkv)
+    future = xp.tril(xp.full((TILE, TILE), -np.inf, qkv.dtype), -1)
+    ones = xp.ones((1, qkv.shape[1]), qkv.dtype)
+    for row, queries, keys in _tiles(qkv):
+        count = queries.stop - queries.start
+        p = k[row, :, keys] @ (q[row, :, queries] * qkv.shape[4] ** -0.5).swapaxes(1, 2)
+        p[:, queries] += future[:count, :count]
+        p -= p.max(1, keepdims=True)
+        xp.exp(p, out=p)
+        p *= 1 / (ones[:, keys] @ p)
+        yield p
+
+
+def _masks(qkv: Array, drop: float, key: Key, start: int, ctx: Context) -> Iterator[Array]:
+    """Each tile's dropout mask: its part of one global array [batch heads keys queries]."""
+    (batch, seq, heads, _, _), held = ctx.shape("qkv"), ctx.slices("qkv")
+    for row, queries, keys in _tiles(qkv):
+        where = slice(held[0].start + row, held[0].start + row + 1), held[2], keys, queries
+        field = Field(key, (batch, heads, seq, seq), where, start)
+        yield field.keep(namespace(qkv), drop)[0] if drop else None
+
+
+@custom_op("batch seq heads three d -> batch seq heads d", whole="seq d")
+def attend(
+    qkv: Array, *, drop: float = 0.0, key: Key = 0, start: int = 0, ctx: Context
+) -> tuple[Array, dict[str, Any]]:
+    """out = dropout(softmax(q kᵀ / √d + causal mask)) v, for each sequence and head."""
+    xp, (_, _, v) = namespace(qkv), _by_head(qkv)
+    out = xp.empty(qkv.shape[:3] + qkv.shape[4:], qkv.dtype)
+    kept = []
+    fresh = zip(_probabilities(qkv), _masks(qkv, drop, key, start, ctx))
+    for (row, queries, keys), (p, keep) in zip(_tiles(qkv), fresh):
+        weights = p if keep is None else p * keep / (1 - drop)
+        xp.matmul(weights.swapaxes(1, 2), v[row, :, keys], out=out[row, queries].swapaxes(0, 1))
+        if ctx.recording and not ctx.frugal:
+            kept.append([p, keep])
+    return out, {"kept": kept}
+
+
+@attend.gradient("qkv")
+def _(g: Array, qkv: Array, kept: Any, drop: float, key: Key, start: int, ctx: Context) -> Array:
+    """With dp = g vᵀ, the scores' gradient is ds = p (dp - Σ p dp); dq = ds k; dk = dsᵀ q."""
+    xp = namespace(g)
+    grad, ones = xp.zeros(qkv.shape, g.dtype), xp.ones((1, qkv.shape[1]), g.dtype)
+    (q, k, v), (dq, dk, dv) = _by_head(qkv), _by_head(grad)
+    kept = kept or zip(_probabilities(qkv), _masks(qkv, drop, key, start, ctx))
+    for (row, queries, keys), (p, keep) in zip(_tiles(qkv), kept):
+        dout = g[row, queries].swapaxes(0, 1)
+        weights = p if keep is None else p * keep / (1 - drop)
+        dv[row, :, keys] += weights @ dout
+        ds = v[row, :, keys] @ (dout * qkv.shape[4] ** -0.5).swapaxes(1, 2)
+        ds *= weights
+        ds -= p * (ones[:, keys] @ ds)
+        xp.matmul(ds.swapaxes(1, 2), k[row, :, keys], out=dq[row, :, queries])
+        dk[row, :, keys] += ds @ q[row, :, queries]
+    return grad
+
+
+class CausalSelfAttention(Module):
+    """[batch seq width] to the same, with one all-reduce each way. Heads need not divide evenly."""
+
+    def __init__(
+        self,
+        mesh: Mesh,
+        width: int,
+        heads: int,
+        *,
+        dropout: float = 0.0,
+        seed: Key | None = None,
+        std: float | None = None,
+        out_std: float | None = None,
+        dtype: Any = np.float32,
+        axis: str = "tp",
+    ) -> None:
+        d, seed = head_dim(width, heads), choose_seed(mesh, seed)
+        kind: dict[str, Any] = {"dtype": dtype, "axis": axis}
+        self.qkv = ColumnParallelLinear(
+            mesh, width, (heads, 3, d), seed=(seed, "qkv"), std=std, **kind
+        )
+        self.out = RowParallelLinear(
+            mesh, (heads, d), width, seed=(seed, "out"), std=out_std, **kind
+        )
+        self.dropout = Dropout(dropout)
+
+    def forward(self, x: Any) -> ParallelTensor:
+        qkv = self.qkv(x)  # [batch seq heads/tp 3 d]
+        options: dict[str, Any] = {}
+        if self.training and self.dropout.p and qkv.ndim == 5:
+            batch, seq, heads = qkv.shape[:3]
+            key, start = qkv.mesh._draws.next_array((batch, heads, seq, seq))
+            options = {"drop": self.dropout.p, "key": key, "start": start}
+        return self.out(attend(qkv, **options), same_cut(x, self.out.axis, 2))
+
+
+def head_dim(width: int, heads: int) -> int:
+    if whole_number("width", width, 1) % whole_number("heads", heads, 1):
+        raise UsageError(
+            f"cannot split a width of {width} into {heads} heads; "
+            f"use a width that is a multiple of the heads, such as {-(-width // heads) * heads}"
+        )
+    return width // heads

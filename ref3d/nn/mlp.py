@@ -1,0 +1,77 @@
+"""The transformer's MLP: column parallel, GELU on each rank's own columns, row parallel."""
+
+import math
+from typing import Any
+
+import numpy as np
+
+from ref3d.arrays import Array, as_matrix, namespace, row_blocks
+from ref3d.nn.linear import ColumnParallelLinear, RowParallelLinear, same_cut
+from ref3d.nn.module import Module, choose_seed
+from ref3d.tensor import Mesh, ParallelTensor
+from ref3d.tensor.op import Context, custom_op
+from ref3d.tensor.random import Key
+
+_A = math.sqrt(2 / math.pi)
+_B = _A * 0.044715
+
+
+@custom_op("... -> ...")
+def gelu(x: Array, *, ctx: Context) -> tuple[Array, dict[str, Array]]:
+    """GPT-2's GELU: y = x s, where s = (1 + tanh(a x + b x³)) / 2 = 1 / (1 + exp(-2(a x + b x³))).
+
+    Its slope, s + 2 y (1 - s) (a + 3 b x²), is taken at once, while x and s are in the cache.
+    """
+    xp = namespace(x)
+    rows = as_matrix(x if x.dtype.kind == "f" else x.astype(np.float64))
+    y = xp.empty(rows.shape, rows.dtype)
+    slope = xp.empty(rows.shape, rows.dtype) if ctx.recording else None
+    for block in row_blocks(rows):
+        part = rows[block]
+        square = part * part
+        s = square * (-2 * _B)
+        s -= 2 * _A
+        s *= part
+        with np.errstate(over="ignore"):  # far to the left, s = 1 / inf = 0, which is right
+            xp.exp(s, out=s)
+        s += 1
+        xp.divide(1, s, out=s)
+        xp.multiply(part, s, out=y[block])
+        if slope is not None:
+            square *= 6 * _B
+            square += 2 * _A
+            rising = xp.subtract(1, s, out=slope[block])
+            rising *= y[block]
+            rising *= square
+            rising += s
+    return y.reshape(x.shape), {"slope": slope}
+
+
+@gelu.gradient("x")
+def _(g: Array, slope: Array) -> Array:
+    return g * slope.reshape(g.shape)
+
+
+class MLP(Module):
+    """width -> hidden/tp -> width, with one all-reduce each way. `hidden` defaults to 4 × width."""
+
+    def __init__(
+        self,
+        mesh: Mesh,
+        width: int,
+        hidden: int | None = None,
+        *,
+        seed: Key | None = None,
+        std: float | None = None,
+        out_std: float | None = None,
+        dtype: Any = np.float32,
+        axis: str = "tp",
+    ) -> None:
+        hidden, seed = 4 * width if hidden is None else hidden, choose_seed(mesh, seed)
+        kind: dict[str, Any] = {"dtype": dtype, "axis": axis}
+        self.up = ColumnParallelLinear(mesh, width, hidden, seed=(seed, "up"), std=std, **kind)
+        self.down = RowParallelLinear(mesh, hidden, width, seed=(seed, "down"), std=out_std, **kind)
+
+    def forward(self, x: Any) -> ParallelTensor:
+        hidden = gelu(self.up(x))
+        return self.down(hidden, same_cut(x, self.down.axis, hidden.ndim - 1))

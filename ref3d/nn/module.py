@@ -1,0 +1,181 @@
+"""`Module`, a layer, and `Parameter`, a weight that takes no memory until it is used.
+
+So every rank can describe the whole model, and still builds only its own shard of its own stage.
+"""
+
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from typing import Any, Self
+
+import numpy as np
+
+from ref3d.arrays import Array, is_float
+from ref3d.errors import UsageTypeError, check_number
+from ref3d.layout.placements import Partial
+from ref3d.layout.sharding import Sharding, Slices, shape_of
+from ref3d.tensor import Mesh, ParallelTensor
+from ref3d.tensor.autograd import Leaf
+from ref3d.tensor.random import Field, Key, check_key
+from ref3d.tensor.tensor import Placements, check_dtype, check_mesh, check_shape
+
+
+class Parameter(ParallelTensor):
+    """A module's weight. `Parameter(tensor)` adopts a tensor; `normal` and `full` are lazy."""
+
+    decays: bool  # whether weight decay applies: at first, to matrices but not to constants
+    _source: Callable[[], Array]  # makes `local` when it is missing
+
+    def __init__(self, tensor: ParallelTensor, *, trainable: bool = True) -> None:
+        if not isinstance(tensor, ParallelTensor):
+            raise UsageTypeError(
+                f"Parameter takes a ParallelTensor, not {type(tensor).__name__}; "
+                "use Parameter(ParallelTensor.from_dense(array, mesh))"
+            )
+        self._describe(tensor.mesh, tensor._sharding, tensor.dtype, trainable)
+        self.local = tensor.local
+
+    @classmethod
+    def normal(
+        cls,
+        shape: int | Sequence[int],
+        mesh: Mesh,
+        placements: Placements = None,
+        *,
+        std: float = 1.0,
+        seed: Key | None = None,
+        dtype: Any = np.float32,
+        trainable: bool = True,
+    ) -> Self:
+        """Normally distributed values, the same for one seed under every layout."""
+        check_number("std", std)
+        key, lengths = choose_seed(mesh, seed), check_shape(shape)
+
+        def draw(slices: Slices) -> Array:
+            return Field(key, lengths, slices).normal(mesh.xp, check_dtype(dtype), std)
+
+        return cls._lazy(draw, shape, mesh, placements, dtype, trainable)
+
+    @classmethod
+    def full(
+        cls,
+        shape: int | Sequence[int],
+        value: float,
+        mesh: Mesh,
+        placements: Placements = None,
+        *,
+        dtype: Any = np.float32,
+        trainable: bool = True,
+    ) -> Self:
+        def fill(slices: Slices) -> Array:
+            return mesh.xp.full(shape_of(slices), value, check_dtype(dtype))
+
+        weight = cls._lazy(fill, shape, mesh, placements, dtype, trainable)
+        weight.decays = False
+        return weight
+
+    @classmethod
+    def _lazy(
+        cls,
+        make: Callable[[Slices], Array],
+        shape: int | Sequence[int],
+        mesh: Mesh,
+        placements: Placements,
+        dtype: Any,
+        trainable: bool,
+    ) -> Self:
+        sharding = Sharding.of(check_shape(shape), check_mesh(mesh)._axes, placements)
+        weight = object.__new__(cls)
+        weight._describe(mesh, sharding, check_dtype(dtype), trainable)
+        weight._source = lambda: make(sharding.slices(mesh._at))
+        return weight
+
+    def _describe(self, mesh: Mesh, sharding: Sharding, dtype: np.dtype, trainable: bool) -> None:
+        if Partial() in sharding.placements or not is_float(dtype):
+            raise UsageTypeError(
+                f"a Parameter holds floats and is never Partial, but this is {dtype} {sharding}"
+            )
+        self.mesh, self._sharding, self.dtype, self._origin = mesh, sharding, dtype, None
+        self.requires_grad, self.decays = trainable, len(sharding.shape) > 1
+
+    def __getattr__(self, name: str) -> Any:
+        if name != "local":
+            raise AttributeError(f"a Parameter has no attribute {name!r}")
+        self.local = self._source()
+        return self.local
+
+
+def choose_seed(mesh: Mesh, seed: Key | None) -> Key:
+    """Without a seed, take the mesh's next: layers made in one order get the same weights."""
+    return check_mesh(mesh)._draws.next_key() if seed is None else check_key(seed)
+
+
+class Module:
+    """Subclass it, keep parameters and other modules in attributes, and write `forward`."""
+
+    training = True
+    # Whether this counts as a layer when layers are dealt out to pipeline stages. One that does
+    # not, such as an embedding or a head, stays with its neighbour.
+    counts_as_layer = True
+
+    def forward(self, *args: Any, **kwargs: Any) -> Any:
+        raise UsageTypeError(f"{type(self).__name__} needs a forward method")
+
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        return self.forward(*args, **kwargs)
+
+    def named_parameters(self) -> dict[str, Parameter]:
+        """Every parameter, frozen ones too. One that is shared is listed by its first name."""
+        return named_parameters(self)
+
+    def parameters(self) -> list[Parameter]:
+        return list(self.named_parameters().values())
+
+    def zero_grad(self) -> None:
+        for weight in self.parameters():
+            weight.grad = None
+
+    def train(self, mode: bool = True) -> Self:
+        """Switch dropout on, or off, here and in every module inside."""
+        for _, value in walk(self):
+            if isinstance(value, Module):
+                value.training = mode
+        return self
+
+    def eval(self) -> Self:
+        return self.train(False)
+
+    def plan(self, example: Any) -> str:
+        """For each layer, its weights' placements and the collectives that it makes.
+
+        All ranks call this together: it counts a real forward and backward on `example`, and
+        leaves the gradients alone. A module's layers are its `layers`, or else it is one itself.
+        """
+        from ref3d.nn.plan import describe  # which needs this module
+
+        return describe(self, example)
+
+
+def walk(value: Any, name: str = "", seen: set[int] | None = None) -> Iterator[tuple[str, Any]]:
+    """The modules and tensors in `value`, through attributes, lists and dicts, each once."""
+    seen = set() if seen is None else seen
+    if id(value) in seen or not isinstance(value, Module | ParallelTensor | Mapping | list | tuple):
+        return
+    seen.add(id(value))
+    if isinstance(value, Module | ParallelTensor):
+        yield name, value
+    if not isinstance(value, ParallelTensor):
+        inside = vars(value) if isinstance(value, Module) else value
+        for key, child in inside.items() if isinstance(inside, Mapping) else enumerate(inside):
+            yield from walk(child, f"{name}.{key}" if name else str(key), seen)
+
+
+def named_parameters(value: Any) -> dict[str, Parameter]:
+    found = {}
+    for name, each in walk(value):
+        if isinstance(each, Parameter):
+            found[name] = each
+        elif isinstance(each, ParallelTensor) and isinstance(each._origin, Leaf):
+            raise UsageTypeError(
+                f"{name} requires a gradient but would never be trained; "
+                "wrap it as nn.Parameter(tensor)"
+            )
+    return found

@@ -1,0 +1,80 @@
+"""Layer normalisation (Ba et al. 2016). Any dim but the last may be sharded."""
+
+from typing import Any
+
+import numpy as np
+
+from ref3d.arrays import Array, as_matrix, namespace, row_blocks
+from ref3d.errors import check_number
+from ref3d.nn.linear import column_sums
+from ref3d.nn.module import Module, Parameter
+from ref3d.tensor import Mesh, ParallelTensor
+from ref3d.tensor.op import custom_op
+
+
+@custom_op("... width, width, width -> ... width", whole="width")
+def layer_norm(x: Array, gain: Array, bias: Array, *, eps: float) -> tuple[Array, dict[str, Array]]:
+    """y = gain * n + bias, where n = (x - mean(x)) * scale and scale = 1 / √(var(x) + eps)."""
+    xp, rows = namespace(x), as_matrix(x)
+    dtype = xp.result_type(x, gain)
+    normed, y, scale = (
+        xp.empty(rows.shape, dtype),
+        xp.empty(rows.shape, dtype),
+        xp.empty(len(rows), dtype),
+    )
+    average = xp.full(x.shape[-1], 1 / x.shape[-1], dtype)
+    for block in row_blocks(rows):
+        n, out = normed[block], y[block]
+        xp.subtract(rows[block], (rows[block] @ average)[:, None], out=n)
+        scale[block] = 1 / xp.sqrt(xp.multiply(n, n, out=out) @ average + eps)
+        n *= scale[block, None]
+        xp.multiply(n, gain, out=out)
+        out += bias
+    return y.reshape(x.shape), {"normed": normed, "scale": scale}
+
+
+@layer_norm.gradient("x")
+def _(g: Array, gain: Array, normed: Array, scale: Array) -> Array:
+    """dx = scale * (h - mean(h) - n * mean(h * n)), where h = g * gain."""
+    xp, rows = namespace(g), as_matrix(g)
+    grad = xp.empty(rows.shape, g.dtype)
+    average = xp.full(len(gain), 1 / len(gain), g.dtype)
+    for block in row_blocks(rows):
+        h, n = xp.multiply(rows[block], gain, out=grad[block]), normed[block]
+        along = h * n
+        xp.multiply(n, (along @ average)[:, None], out=along)
+        h -= (h @ average)[:, None]
+        h -= along
+        h *= scale[block, None]
+    return grad.reshape(g.shape)
+
+
+@layer_norm.gradient("gain")
+def _(g: Array, normed: Array) -> Array:
+    return namespace(g).einsum("ij,ij->j", as_matrix(g), normed)
+
+
+@layer_norm.gradient("bias")
+def _(g: Array) -> Array:
+    return column_sums(as_matrix(g))
+
+
+class LayerNorm(Module):
+    """Normalises the last dim. Its `weight` and `bias` are replicated."""
+
+    def __init__(
+        self,
+        mesh: Mesh,
+        width: int,
+        *,
+        eps: float = 1e-5,
+        dtype: Any = np.float32,
+        trainable: bool = True,
+    ) -> None:
+        check_number("eps", eps)
+        self.eps = float(eps)
+        self.weight = Parameter.full(width, 1, mesh, dtype=dtype, trainable=trainable)
+        self.bias = Parameter.full(width, 0, mesh, dtype=dtype, trainable=trainable)
+
+    def forward(self, x: Any) -> ParallelTensor:
+        return layer_norm(x, self.weight, self.bias, eps=self.eps)

@@ -1,0 +1,86 @@
+"""A model's plan: where each weight lies, and what each layer really sends."""
+
+import contextlib
+from collections.abc import Iterator, Mapping
+from dataclasses import replace
+from itertools import pairwise
+from typing import Any
+
+from ref3d.comm.endpoint import CommStats
+from ref3d.errors import UsageError
+from ref3d.layout.placements import Partial, Replicate
+from ref3d.nn.linear import as_tensor
+from ref3d.nn.module import Module, Parameter, named_parameters
+from ref3d.tensor import Mesh, ParallelTensor
+from ref3d.tensor.autograd import Backward, Gradient, Leaf, summed
+
+
+def describe(model: Module, example: Any) -> str:
+    layers = getattr(model, "layers", None) or {type(model).__name__: model}
+    layers = layers if isinstance(layers, Mapping) else dict(enumerate(layers))
+    tensors = [example] if isinstance(example, ParallelTensor) else model.parameters()
+    if not tensors:
+        raise UsageError("a model with no weights needs its example as a ParallelTensor")
+    mesh = tensors[0].mesh
+    with _on_scratch_paper(model.parameters(), mesh):
+        forward, backward = _count(list(layers.values()), as_tensor(example, mesh))
+        lines = [f"Plan on {mesh}, with the bytes that rank {mesh.comm.rank} sends"]
+        for (name, layer), sent, sent_back in zip(layers.items(), forward, backward):
+            weights = named_parameters(layer)
+            width = max(map(len, [*weights, "backward"]))
+            lines.append(str(name))
+            lines += [f"  {key:{width}}  {_weight(weight)}" for key, weight in weights.items()]
+            lines.append(f"  {'forward':{width}}  {_traffic(sent)}")
+            lines.append(f"  {'backward':{width}}  {_traffic(sent_back)}")
+    return "\n".join(lines)
+
+
+@contextlib.contextmanager
+def _on_scratch_paper(weights: list[Parameter], mesh: Mesh) -> Iterator[None]:
+    """Gradients and random draws inside this block are thrown away."""
+    origins, draws = [weight._origin for weight in weights], mesh._draws
+    mesh._draws = replace(draws)
+    for weight in weights:
+        weight._origin = weight._origin and Leaf(weight._sharding)
+    try:
+        yield
+    finally:
+        mesh._draws = draws
+        for weight, origin in zip(weights, origins):
+            weight._origin = origin
+
+
+def _count(layers: list[Any], x: ParallelTensor) -> tuple[list[CommStats], list[CommStats]]:
+    mesh, tapes = x.mesh, []
+    marks = [mesh.comm.stats()]
+    for layer in layers:
+        entry = Leaf(x._sharding, is_weight=False) if x.requires_grad else None
+        x = layer(ParallelTensor._wrap(x.local, mesh, x._sharding, entry))
+        tapes.append((entry, x._origin))
+        marks.append(mesh.comm.stats())
+    gradient: Gradient | None = Gradient(mesh.xp.ones_like(x.local), summed(x._sharding))
+    for entry, origin in reversed(tapes):
+        if origin and gradient:
+            Backward(origin, gradient, mesh).run()
+        gradient = entry.take() if entry else None
+        marks.append(mesh.comm.stats())
+    sent = [after - before for before, after in pairwise(marks)]
+    return sent[: len(layers)], sent[len(layers) :][::-1]
+
+
+def _weight(weight: Parameter) -> str:
+    real = [axis for axis, size in weight.mesh.shape.items() if size > 1]
+    cuts = [f"{p} on {a}" for a, p in weight.placements.items() if a in real and p != Replicate()]
+    text = f"{weight.shape}, {' and '.join(cuts) or 'replicated'}"
+    if weight.grad is None:
+        return text + "; frozen" * (not weight.requires_grad)
+    pending = [axis for axis in real if weight.grad.placements[axis] == Partial()]
+    return text + f"; gradient summed once a step over {' and '.join(pending)}" * bool(pending)
+
+
+def _traffic(stats: CommStats) -> str:
+    parts = [
+        f"{count} × {call} on {axis} ({stats.bytes_sent[call, axis]:,} B)"
+        for (call, axis), count in stats.calls.items()
+    ]
+    return ", ".join(parts) or "no communication"

@@ -1,0 +1,160 @@
+"""A schedule lists each rank's actions in order. It says nothing of messages: those follow.
+
+    F   forward                      needs the F of the stage before
+    B   gradient of the input        needs its own F, and the B of the stage after
+    W   gradient of the weights      needs its own B
+
+In a schedule with no W, each B does its W's work too. As text, "B2@3" is B of micro-batch 2 on
+stage 3, and the stage may be left out where it is the rank's number.
+"""
+
+import re
+from collections import Counter, defaultdict
+from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple
+
+from ref3d.errors import UsageError, UsageTypeError
+
+
+class Action(NamedTuple):
+    kind: str  # "F", "B" or "W"
+    microbatch: int
+    stage: int
+
+    def __str__(self) -> str:
+        return f"{self.kind}{self.microbatch}@{self.stage}"
+
+
+@dataclass(frozen=True, init=False, repr=False)
+class Schedule:
+    """`Schedule(["F0 F1 B0 B1", "F0 B0 F1 B1"])`: for each rank, text or a list of `Action`s.
+
+    Making one checks it, and names whatever is missing, out of order or deadlocked.
+    """
+
+    ranks: tuple[tuple[Action, ...], ...]
+    owners: tuple[int, ...] = field(compare=False)  # the rank of each stage
+    microbatches: int = field(compare=False)
+    splits_backward: bool = field(compare=False)
+
+    def __init__(self, ranks: Iterable[str | Iterable[Action | str]]) -> None:
+        if isinstance(ranks, str) or not isinstance(ranks, Iterable):
+            raise UsageTypeError("a schedule is a list with an entry per rank, like ['F0 B0'] * 2")
+        lists = tuple(tuple(_read(items, rank)) for rank, items in enumerate(ranks))
+        if not lists or not all(lists):
+            raise UsageError("a schedule needs at least one rank, and actions for every rank")
+        everything = [action for actions in lists for action in actions]
+        vars(self).update(
+            ranks=lists,
+            owners=_owners(lists),
+            microbatches=max(action.microbatch for action in everything) + 1,
+            splits_backward=any(action.kind == "W" for action in everything),
+        )
+        self._check_complete(everything)
+        for _ in self.in_order():
+            pass
+
+    def __repr__(self) -> str:
+        texts = (
+            " ".join(str(action).removesuffix(f"@{rank}") for action in actions)
+            for rank, actions in enumerate(self.ranks)
+        )
+        return f"Schedule({list(texts)})"
+
+    @property
+    def stages(self) -> int:
+        return len(self.owners)
+
+    def needs(self, action: Action) -> list[Action]:
+        """The actions that must end before this one starts."""
+        kind, microbatch, stage = action
+        if kind == "F":
+            return [Action("F", microbatch, stage - 1)] if stage else []
+        if kind == "W":
+            return [Action("B", microbatch, stage)]
+        after = [Action("B", microbatch, stage + 1)] if stage + 1 < self.stages else []
+        return [Action("F", microbatch, stage), *after]
+
+    def consumer(self, action: Action) -> Action | None:
+        """The action on a neighbouring stage that takes this one's output."""
+        stage = action.stage + {"F": 1, "B": -1, "W": self.stages}[action.kind]
+        return action._replace(stage=stage) if 0 <= stage < self.stages else None
+
+    def in_order(self) -> Iterator[tuple[int, Action]]:
+        """Every (rank, action), each after its rank's earlier ones and after those it needs."""
+        done: set[Action] = set()
+        position = [0] * len(self.ranks)
+        waiting: dict[Action, list[int]] = defaultdict(list)
+        free = list(range(len(self.ranks)))
+        while free:
+            rank = free.pop()
+            while position[rank] < len(self.ranks[rank]):
+                action = self.ranks[rank][position[rank]]
+                if missing := [need for need in self.needs(action) if need not in done]:
+                    waiting[missing[0]].append(rank)
+                    break
+                yield rank, action
+                done.add(action)
+                position[rank] += 1
+                free += waiting.pop(action, [])
+        if waiting:
+            stuck = {rank: need for need, ranks in waiting.items() for rank in ranks}
+            raise UsageError(self._describe_stall(stuck, position))
+
+    def _describe_stall(self, stuck: dict[int, Action], position: list[int]) -> str:
+        lines = []
+        for rank, need in sorted(stuck.items()):
+            action, owner = self.ranks[rank][position[rank]], self.owners[need.stage]
+            if owner == rank:
+                return f"the schedule is out of order: on rank {rank}, put {need} before {action}"
+            lines.append(f"  rank {rank} is at {action}, and waits for {need} on rank {owner}")
+        return "the schedule is deadlocked; reorder these:\n" + "\n".join(lines)
+
+    def _check_complete(self, everything: list[Action]) -> None:
+        counts = Counter(everything)
+        if repeated := [action for action, count in counts.items() if count > 1]:
+            raise UsageError(f"the schedule repeats {_some(repeated)}; list each action once")
+        kinds = "FBW" if self.splits_backward else "FB"
+        wanted = (
+            Action(kind, microbatch, stage)
+            for microbatch in range(self.microbatches)
+            for stage in range(self.stages)
+            for kind in kinds
+        )
+        if missing := _some(action for action in wanted if action not in counts):
+            raise UsageError(
+                f"the schedule is missing {missing}; every micro-batch needs "
+                f"{', '.join(kinds)} on every stage"
+            )
+
+
+def _read(items: Any, rank: int) -> Iterator[Action]:
+    listed = isinstance(items, Iterable) and not isinstance(items, str)
+    for item in items if listed else str(items).replace(",", " ").split():
+        match = re.fullmatch(r"([FBW])([0-9]{1,9})(?:@([0-9]{1,9}))?", str(item).upper())
+        if not match:
+            raise UsageError(
+                f"cannot read the action {item!r} of rank {rank}; write F, B or W, then the "
+                "micro-batch, then the stage if it is not the rank's number: F0, B2@3"
+            )
+        yield Action(match[1], int(match[2]), int(match[3] or rank))
+
+
+def _owners(ranks: Sequence[Sequence[Action]]) -> tuple[int, ...]:
+    owners: dict[int, int] = {}
+    for rank, actions in enumerate(ranks):
+        for action in actions:
+            if owners.setdefault(action.stage, rank) != rank:
+                raise UsageError(
+                    f"the schedule puts stage {action.stage} on ranks {owners[action.stage]} and "
+                    f"{rank}; a stage belongs to one rank"
+                )
+    if gaps := [stage for stage in range(len(owners)) if stage not in owners]:
+        raise UsageError(f"the schedule is missing stage {gaps[0]}; number the stages from 0")
+    return tuple(owners[stage] for stage in range(len(owners)))
+
+
+def _some(actions: Iterable[Action]) -> str:
+    first = [str(action) for action, _ in zip(actions, range(7))]
+    return ", ".join(first[:6]) + " and more" * (len(first) > 6)

@@ -1,0 +1,105 @@
+"""The named schedules. Each is a function that lists rank r's actions, given p ranks,
+m micro-batches and v chunks per rank. With p = 2 and m = 4:
+
+    gpipe   F0 F1 F2 F3 .. .. B0 B1 B2 B3        1f1b   F0 F1 .. B0 F2 B1 F3 B2 .. B3
+            .. F0 F1 F2 F3 B0 B1 B2 B3 ..               .. F0 B0 F1 B1 F2 B2 F3 B3 ..
+"""
+
+from collections import Counter
+from collections.abc import Callable, Iterator
+from functools import lru_cache
+
+from ref3d.errors import UsageError, check_choice, whole_number
+from ref3d.pipeline.actions import Action, Schedule
+
+
+def breadth_first(r: int, p: int, m: int, v: int) -> list[Action]:
+    """All forwards, then all backwards.
+
+    With one chunk this is GPipe (Huang et al. 2019). With more, the model loops round the ranks
+    v times (Lamy-Poirier 2023).
+    """
+    stages = range(r, p * v, p)
+    forwards = [Action("F", i, stage) for stage in stages for i in range(m)]
+    return forwards + [Action("B", i, stage) for stage in reversed(stages) for i in range(m)]
+
+
+def one_f_one_b(r: int, p: int, m: int, v: int) -> list[Action]:
+    """Fill the pipeline, then free a micro-batch for each that enters (Narayanan et al. 2021)."""
+    forwards, backwards = ([Action(kind, i, r) for i in range(m)] for kind in "FB")
+    return _alternate(forwards, backwards, warm_up=p - r - 1)
+
+
+def interleaved(r: int, p: int, m: int, v: int) -> list[Action]:
+    """1F1B over v chunks, taking p micro-batches at a time through all of them (the same paper)."""
+    rounds = [range(first, first + p) for first in range(0, m, p)]
+    stages = range(r, p * v, p)
+    forwards = [Action("F", i, stage) for group in rounds for stage in stages for i in group]
+    backwards = [Action("B", i, stage) for group in rounds for stage in stages[::-1] for i in group]
+    return _alternate(forwards, backwards, warm_up=2 * (p - r - 1) + (v - 1) * p)
+
+
+def _alternate(forwards: list[Action], backwards: list[Action], warm_up: int) -> list[Action]:
+    steady = [action for pair in zip(forwards[warm_up:], backwards) for action in pair]
+    return forwards[:warm_up] + steady + backwards[len(steady) // 2 :]
+
+
+def zero_bubble_h1(r: int, p: int, m: int, v: int) -> list[Action]:
+    """1F1B in which rank r's Ws lag r micro-batches behind their Bs (Qi et al. 2024).
+
+    Gradients then reach the earlier stages sooner, and the late Ws fill the last bubble.
+    """
+    actions = []
+    for action in one_f_one_b(r, p, m, v):
+        actions.append(action)
+        if action.kind == "B" and action.microbatch >= r:
+            actions.append(Action("W", action.microbatch - r, r))
+    return actions + [Action("W", i, r) for i in range(max(0, m - r), m)]
+
+
+def zero_bubble_v(r: int, p: int, m: int, v: int) -> list[Action]:
+    """The model goes down the ranks and back up, so each holds an early and a late stage.
+
+    The first rank also holds the loss, and can start backward at once (the same paper).
+    Capitals below are actions of the early stage, and small letters those of the late one.
+    """
+    m = max(m, 2 * p - 1)
+    fill = "F" * (2 * (p - r) - 1) + "fF" * r + "fbw" * (p - r)
+    steady = "FBWfbw" * (m - 2 * p + r + 1) + "BWfbw" * (p - r - 1)
+    drain = "Bb" * r + "BW" * (p - r) + "w" * r + "W" * r
+    return list(_number(fill + steady + drain, early=r, late=2 * p - 1 - r))
+
+
+def _number(letters: str, early: int, late: int) -> Iterator[Action]:
+    seen: Counter[str] = Counter()
+    for letter in letters:
+        yield Action(letter.upper(), seen[letter], early if letter.isupper() else late)
+        seen[letter] += 1
+
+
+# Each name's function, and the chunks per rank that it is limited to, if it is.
+SCHEDULES: dict[str, tuple[Callable[[int, int, int, int], list[Action]], int | None]] = {
+    "gpipe": (breadth_first, 1),
+    "1f1b": (one_f_one_b, 1),
+    "interleaved": (interleaved, None),
+    "round-robin": (breadth_first, None),
+    "zb-h1": (zero_bubble_h1, 1),
+    "zb-v": (zero_bubble_v, 2),
+}
+
+
+@lru_cache(maxsize=256, typed=True)
+def make_schedule(name: str, pp: int, microbatches: int, chunks: int | None = None) -> Schedule:
+    """The named schedule. `chunks` defaults to what it needs, or to 2 where it takes any."""
+    check_choice("schedule", name, SCHEDULES)
+    function, fixed = SCHEDULES[name]
+    p, m = whole_number("pp", pp, 1), whole_number("microbatches", microbatches, 1)
+    v = (fixed or 2) if chunks is None else whole_number("chunks", chunks, 1)
+    if fixed not in (None, v):
+        raise UsageError(
+            f"the {name} schedule has {fixed} chunk{'s' * (fixed != 1)} per rank, not {v}; "
+            "leave --chunks out, or use the interleaved or round-robin schedule"
+        )
+    # Some patterns need a round number of micro-batches. Dropping the spare ones afterwards only
+    # removes work, so it cannot cause a deadlock.
+    return Schedule([a for a in function(r, p, m, v) if a.microbatch < m] for r in range(p))

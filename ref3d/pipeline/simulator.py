@@ -1,0 +1,62 @@
+"""When each action of a schedule runs, if each starts as soon as it can and messages are free."""
+
+from dataclasses import dataclass
+from fractions import Fraction
+from itertools import accumulate
+from typing import NamedTuple
+
+from ref3d.errors import UsageError, check_number
+from ref3d.pipeline.actions import Action, Schedule
+
+
+class Span(NamedTuple):
+    action: Action
+    start: float
+    end: float
+
+
+@dataclass(frozen=True)
+class Timeline:
+    """The lists have an entry per rank. One micro-batch in all of a rank's layers holds 1."""
+
+    spans: list[list[Span]]
+    makespan: float
+    idle: list[float]
+    peak_activations: list[float]
+
+    @property
+    def bubble(self) -> float:
+        """Idle time as a share of the total time."""
+        return sum(self.idle) / (self.makespan * len(self.idle))
+
+
+def simulate(schedule: Schedule, f: float = 1, b: float = 1, w: float = 1) -> Timeline:
+    """`f`, `b` and `w` are the times of one micro-batch through all of a rank's layers."""
+    for name, given in zip("FBW", (f, b, w)):
+        check_number(f"the cost of {name}", given)
+    if not f + b + w:
+        raise UsageError("the costs of F, B and W are all 0; make at least one of them positive")
+    cost = {"F": f, "B": b if schedule.splits_backward else b + w, "W": w}
+    chunks = Fraction(schedule.stages, len(schedule.ranks))
+
+    # Time runs in units of 1 / chunks until the end, so that whole costs add up exactly.
+    ends: dict[Action, float] = {}
+    clocks = [0.0] * len(schedule.ranks)
+    for rank, action in schedule.in_order():
+        start = max([clocks[rank], *(ends[need] for need in schedule.needs(action))])
+        clocks[rank] = ends[action] = start + cost[action.kind]
+
+    def scaled(amount: float) -> float:
+        return amount * chunks.denominator / chunks.numerator
+
+    frees = "W" if schedule.splits_backward else "B"
+    ranks = schedule.ranks
+    return Timeline(
+        [[Span(a, scaled(ends[a] - cost[a.kind]), scaled(ends[a])) for a in own] for own in ranks],
+        scaled(max(clocks)),
+        [scaled(max(0, max(clocks) - sum(cost[a.kind] for a in own))) for own in ranks],
+        [
+            scaled(max(accumulate((a.kind == "F") - (a.kind == frees) for a in own)))
+            for own in ranks
+        ],
+    )

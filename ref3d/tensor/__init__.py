@@ -1,0 +1,6 @@
+"""`ParallelTensor`: one global array, held in pieces by the ranks of a mesh, with autograd."""
+
+from ref3d.tensor.mesh import Mesh
+from ref3d.tensor.tensor import ParallelTensor
+
+__all__ = ["Mesh", "ParallelTensor"]

@@ -1,0 +1,89 @@
+"""A mesh arranges ranks in a grid with named axes. The last axis varies fastest.
+
+Mesh(comm, dp=2, tp=3)        tp ->
+                          dp  0 1 2       rank 4 has coords {"dp": 1, "tp": 1},
+                          |   3 4 5       and its group("tp") is ranks 3, 4, 5
+"""
+
+import math
+from functools import lru_cache
+
+from ref3d.comm.communicator import Communicator
+from ref3d.comm.threads import solo
+from ref3d.errors import UsageError, UsageTypeError, whole_number
+from ref3d.layout.sharding import Axes, Coords, all_coords, coords_of
+from ref3d.tensor.random import Draws
+
+
+class Mesh:
+    """`Mesh(comm, dp=2, tp=2)`, made by all ranks of `comm` together. `Mesh()` is one rank.
+
+    `shape` maps each axis to its size, and `coords` to this rank's position on it.
+    """
+
+    def __init__(self, comm: Communicator | None = None, /, **axes: int) -> None:
+        if comm is None:
+            comm = solo()
+        elif not isinstance(comm, Communicator):
+            raise UsageTypeError(
+                f"a Mesh takes the rank's comm and then named sizes, as in Mesh(comm, dp=2, tp=2), "
+                f"not {comm!r}"
+            )
+        self.shape = {name: whole_number(f"axis {name}", size, 1) for name, size in axes.items()}
+        if (needed := math.prod(self.shape.values())) != comm.size:
+            raise UsageError(
+                f"a mesh of {self.shape} has {needed} ranks, but comm has {comm.size}; "
+                "the sizes of the axes must multiply to the number of ranks"
+            )
+        comm._share("Mesh", None, **self.shape)
+        self._arrange(comm)
+
+    def _arrange(self, comm: Communicator) -> None:
+        self.comm, self.xp = comm, comm.xp
+        self._axes: Axes = tuple(self.shape.items())
+        self._at: Coords = coords_of(comm.rank, self._axes)
+        self.coords = dict(zip(self.shape, self._at))
+        self._draws = Draws(("mesh",))
+        self._groups: dict[tuple[str, ...], Communicator] = {}
+        self._serial = comm._made["collective"]  # two meshes of one comm must not share groups
+
+    @staticmethod
+    def _on_paper(**axes: int) -> "Mesh":
+        """A mesh with no ranks behind it. Layers can be described on it, but not run."""
+        mesh = object.__new__(Mesh)
+        mesh.shape = axes
+        mesh._arrange(solo())
+        return mesh
+
+    def __repr__(self) -> str:
+        return f"Mesh({', '.join(f'{name}={size}' for name, size in self._axes)})"
+
+    def group(self, *axes: str) -> Communicator:
+        """The ranks that differ from this one only along `axes`, in mesh order."""
+        if axes not in self._groups:
+            if self.shape and (unknown := [name for name in axes if name not in self.shape]):
+                raise UsageError(f"{self} has no axis {unknown[0]!r}; use {', '.join(self.shape)}")
+            ordered = tuple(name for name in self.shape if name in axes)
+            if ordered not in self._groups:
+                ranks = list(self._peers(ordered))
+                self._groups[ordered] = self.comm._subgroup(ranks, "+".join(ordered), self._serial)
+            self._groups[axes] = self._groups[ordered]
+        return self._groups[axes]
+
+    def _peers(self, axes: tuple[str, ...]) -> dict[int, Coords]:
+        """The rank and coordinates of each member of `group(*axes)`."""
+        fixed = [index for index, name in enumerate(self.shape) if name not in axes]
+        return {
+            rank: coords
+            for rank, coords in enumerate(all_coords(self._axes))
+            if all(coords[index] == self._at[index] for index in fixed)
+        }
+
+    def _same_as(self, other: "Mesh") -> bool:
+        return self._axes == other._axes and self.comm._members == other.comm._members
+
+
+@lru_cache(maxsize=1)
+def lone_mesh() -> Mesh:
+    """The mesh of tensors that were given none."""
+    return Mesh()

@@ -1,0 +1,296 @@
+"""An op is a local kernel, a sharding rule, and a gradient function for each operand.
+
+    @custom_op("..., ... -> ...", linear="a b")
+    def multiply(a, b):
+        return a * b
+
+    @multiply.gradient("a")
+    def _(g, b):
+        return g * b
+
+Calling one brings the operands to placements that the rule allows, runs the kernel on the local
+arrays, and puts on the tape exactly the values that the gradient functions name.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import inspect
+from collections.abc import Callable, Sequence
+from contextvars import ContextVar
+from dataclasses import dataclass, replace
+from functools import partial
+from typing import TYPE_CHECKING, Any, TypeVar
+
+import numpy as np
+
+import ref3d.tensor.tensor as tensors  # that module imports this one, so take no names from it
+from ref3d.arrays import Array, Shape, is_float, is_half, widen
+from ref3d.errors import UsageError, UsageTypeError, check_choice
+from ref3d.layout import rules
+from ref3d.layout.moves import route
+from ref3d.layout.rules import UNKNOWN, Plan, Rule
+from ref3d.layout.sharding import Sharding, Slices
+from ref3d.tensor.autograd import Edge, Node, frugal, gradient_sharding, recording, setting
+
+if TYPE_CHECKING:
+    from ref3d.comm.communicator import Communicator
+    from ref3d.tensor.mesh import Mesh
+    from ref3d.tensor.tensor import ParallelTensor
+
+Function = TypeVar("Function", bound=Callable[..., Any])
+
+_explicit: ContextVar[bool] = ContextVar("explicit", default=False)
+
+
+def explicit() -> contextlib.AbstractContextManager[None]:
+    """Inside this block, an op whose operands would have to be sent somewhere raises instead."""
+    return setting(_explicit, True)
+
+
+@dataclass(slots=True)
+class Context:
+    """Where a kernel is running. A kernel or a gradient function gets it by naming `ctx`."""
+
+    _mesh: Mesh
+    _names: tuple[str, ...]
+    _plan: Plan
+    recording: bool  # whether backward may follow
+    frugal: bool  # whether to recompute large, cheap values in backward rather than keep them
+
+    @property
+    def comm(self) -> Communicator:
+        """The ranks that share the rule's `combined` dims."""
+        return self._mesh.group(*self._plan.combined_axes)
+
+    def shape(self, operand: str) -> Shape:
+        """An operand's global shape."""
+        return self._sharding(operand).shape
+
+    def slices(self, operand: str) -> Slices:
+        """The part of an operand that this rank's local array is."""
+        return self._sharding(operand).slices(self._mesh._at)
+
+    def _sharding(self, operand: str) -> Sharding:
+        check_choice("operand", operand, self._names)
+        return self._plan.operands[self._names.index(operand)] or Sharding((), (), ())
+
+
+class Op:
+    """A function of tensors. The kernel's positional parameters are the operands, and its
+    keyword-only ones are options. It returns the local result, or that and a dict of extras.
+    """
+
+    def __init__(
+        self, kernel: Callable[..., Any], rule: Rule | None = None, name: str = ""
+    ) -> None:
+        parameters = inspect.signature(kernel).parameters.values()
+        self.name = name or kernel.__name__.lstrip("_")
+        self.__doc__ = kernel.__doc__
+        self._kernel, self._rule = kernel, rule
+        self._operands = tuple(p.name for p in parameters if p.kind != p.KEYWORD_ONLY)
+        self._defaults = {p.name: p.default for p in parameters if p.default is not p.empty}
+        self._takes_context = any(p.name == "ctx" for p in parameters)
+        self._gradients: dict[str, tuple[Callable[..., Any], tuple[str, ...]]] = {}
+
+    def __repr__(self) -> str:
+        return f"<op {self.name}({', '.join(self._operands)})>"
+
+    def gradient(self, operand: str) -> Callable[[Function], Function]:
+        """Decorate the function that turns the result's gradient into this operand's.
+
+        Its first parameter is the local gradient. The others are filled in by name: operands,
+        options, the kernel's extras, `out` for the result, and `ctx`. Broadcasting is undone.
+        """
+        check_choice(f"operand of {self.name}", operand, self._operands)
+
+        def register(function: Function) -> Function:
+            self._gradients[operand] = function, tuple(inspect.signature(function).parameters)[1:]
+            return function
+
+        return register
+
+    def __call__(self, *operands: Any, **options: Any) -> ParallelTensor:
+        assert self._rule is not None
+        return self.apply(self._rule, operands, options)
+
+    def apply(
+        self, rule: Rule | Plan, operands: Sequence[Any], options: dict[str, Any]
+    ) -> ParallelTensor:
+        """Run under this rule, or under a finished plan."""
+        mesh, inputs = self._on_one_mesh(operands)
+        held = [x for x in inputs if isinstance(x, tensors.ParallelTensor)]
+        plan = rule if isinstance(rule, Plan) else self._plan(rule, inputs, held)
+        inputs = [self._fit(*each) for each in zip(self._operands, inputs, plan.operands)]
+        records = recording.get() and any(x._origin for x in held)
+        context = Context(mesh, self._operands, plan, records, frugal.get())
+
+        extra = {"ctx": context} if self._takes_context else {}
+        out = self._kernel(*map(_load, inputs), **options, **extra)
+        out, extras = out if isinstance(out, tuple) else (out, {})
+        out = mesh.xp.asarray(out)
+        if any(is_half(x.dtype) for x in held) and "dtype" not in options:
+            out, extras = _narrow_again(out, extras, held)
+        result = self._result_sharding(plan, out.shape, mesh)
+
+        node = None
+        if records and is_float(out.dtype):
+            values = self._defaults | options | dict(zip(self._operands, inputs))
+            values |= extras | {"out": out, "ctx": context}
+            edges = [
+                self._edge(name, x, result, values)
+                for name, x in zip(self._operands, inputs)
+                if getattr(x, "_origin", None)
+            ]
+            is_view = len(held) == 1 and (isinstance(rule, Plan) or bool(rule.linear))
+            node = Node(result, edges, is_weight=is_view and edges[0].source.is_weight)
+        return tensors.ParallelTensor._wrap(out, mesh, result, node)
+
+    def _on_one_mesh(self, operands: Sequence[Any]) -> tuple[Mesh, list[Any]]:
+        """Plain arrays become replicated tensors. Python's scalars, and None, stay as they are."""
+        meshes = [x.mesh for x in operands if isinstance(x, tensors.ParallelTensor)]
+        if len(operands) != len(self._operands) or not meshes:
+            raise UsageTypeError(
+                f"{self.name} takes the operands ({', '.join(self._operands)}), of which at least "
+                f"one is a ParallelTensor, not ({', '.join(type(x).__name__ for x in operands)})"
+            )
+        mesh = meshes[0]
+        if foreign := [each for each in meshes if each is not mesh and not each._same_as(mesh)]:
+            raise UsageError(
+                f"{self.name} got tensors on two meshes, {mesh} and {foreign[0]}; "
+                "pass one mesh to both when you make them"
+            )
+        return mesh, [
+            x
+            if isinstance(x, tensors.ParallelTensor) or type(x) in _SCALARS
+            else tensors.ParallelTensor.from_dense(x, mesh)
+            for x in operands
+        ]
+
+    def _plan(self, rule: Rule, inputs: list[Any], held: list[ParallelTensor]) -> Plan:
+        shardings = tuple(getattr(x, "_sharding", None) for x in inputs)
+        # Terms of bools and small integers wrap around, which a wider result would not show.
+        keep_sums = all(x.dtype.kind not in "biu" or x.dtype.itemsize == 8 for x in held)
+        try:
+            return rules.plan(rule, self._operands, shardings, keep_sums)
+        except UsageError as error:
+            raise UsageError(f"{self.name}: {error}") from None
+
+    def _fit(self, name: str, x: Any, needed: Sharding | None) -> Any:
+        if needed is None or x._sharding is needed or x._sharding == needed:
+            return x
+        moves = [move for move in route(x._sharding, needed) if move.communicates]
+        if moves and _explicit.get():
+            before = x._sharding.by_axis()
+            change = {axis: p for axis, p in needed.by_axis().items() if p != before[axis]}
+            raise UsageError(
+                f"{self.name} would need a hidden {moves[0].kind}, which explicit() forbids. "
+                f"Its operand {name}\n  is laid out as {x._sharding}\n  but must be    {needed}\n"
+                f"Call .redistribute({change}) on it first."
+            )
+        return x._moved_to(needed)
+
+    def _result_sharding(self, plan: Plan, local_shape: Shape, mesh: Mesh) -> Sharding:
+        result = plan.result
+        if UNKNOWN in result.shape and len(local_shape) == len(result.shape):
+            shape = tuple(n if old == UNKNOWN else old for old, n in zip(result.shape, local_shape))
+            result = replace(result, shape=shape)
+        if local_shape != result.local_shape(mesh._at):
+            raise UsageError(
+                f"the kernel of {self.name} returned shape {local_shape}, but its rule gives "
+                f"this rank {result.local_shape(mesh._at)}; correct the one or the other"
+            )
+        return result
+
+    def _edge(self, name: str, x: ParallelTensor, result: Sharding, values: dict[str, Any]) -> Edge:
+        if name not in self._gradients:
+            raise UsageError(
+                f"{self.name} has no gradient for its operand {name}; "
+                f"add one with @{self.name}.gradient({name!r}), or detach the operand"
+            )
+        function, needs = self._gradients[name]
+        if missing := [need for need in needs if need not in values]:
+            raise UsageError(
+                f"the gradient of {self.name} asks for {missing[0]!r}; it can name "
+                f"{', '.join(values)}, or an extra that the kernel returns"
+            )
+        assert x._origin is not None
+        shape = x._sharding.local_shape(x.mesh._at)
+        call = partial(self._differentiate, function, shape, x.dtype)
+        saved = {need: values[need] for need in needs}
+        return Edge(x._origin, gradient_sharding(x._sharding, result), call, saved)
+
+    def _differentiate(
+        self, function: Any, shape: Shape, dtype: np.dtype, g: Array, saved: dict[str, Any]
+    ) -> Array:
+        grad = function(widen(g), **{name: _load(value) for name, value in saved.items()})
+        if grad.shape != shape:
+            added = grad.ndim - len(shape)
+            if added < 0 or any(n not in (1, m) for n, m in zip(shape, grad.shape[added:])):
+                raise UsageError(
+                    f"a gradient function of {self.name} returned shape {grad.shape}, "
+                    f"but its operand's local shape is {shape}"
+                )
+            stretched = [dim for dim, n in enumerate(shape, added) if n != grad.shape[dim]]
+            grad = grad.sum((*range(added), *stretched)).reshape(shape)
+        return grad.astype(dtype, copy=False)
+
+
+_SCALARS = frozenset({bool, int, float, complex, type(None)})
+
+
+def _load(value: Any) -> Any:
+    """A tensor's local array is read only now, so that a weight may be dropped in between."""
+    if isinstance(value, tensors.ParallelTensor):
+        return widen(value.local)
+    if type(value) is list:
+        return list(map(_load, value))
+    return widen(value) if hasattr(value, "flags") else value
+
+
+def _narrow_again(
+    out: Array, extras: dict[str, Any], operands: list[ParallelTensor]
+) -> tuple[Array, dict[str, Any]]:
+    """Kernels compute in float32. If all float operands have 16 bits, so does what is kept."""
+    floats = {x.dtype for x in operands if is_float(x.dtype)}
+    if len(floats) > 1:
+        return out, extras
+    half = floats.pop()
+
+    def narrow(value: Any) -> Any:
+        if type(value) is list:
+            return list(map(narrow, value))
+        return value.astype(half) if getattr(value, "dtype", None) == np.float32 else value
+
+    return narrow(out), {name: narrow(value) for name, value in extras.items()}
+
+
+def custom_op(
+    dims: str, *, summed: str = "", combined: str = "", whole: str = "", linear: str = ""
+) -> Callable[[Callable[..., Any]], Op]:
+    """Decorate a function of local arrays to make it an op on tensors.
+
+    `dims` names the operands' and the result's dims, as in "... m k, k n -> ... m n". The
+    result's dims may be split across ranks, except those listed in `whole`. Other dims are kept
+    whole, unless the op is a sum over them (`summed`) or the kernel reduces across them itself,
+    with `ctx.comm` (`combined`). `linear` lists the operands that may stay Partial.
+    """
+    operands, result = rules.parse(dims)
+    absent = {label for labels in operands for label in labels} - {*result, "..."}
+    for label in whole.split():
+        check_choice("whole dim", label, sorted({*result, *absent}))
+    for label in (*summed.split(), *combined.split()):
+        check_choice("summed or combined dim", label, sorted(absent))
+
+    def decorate(kernel: Callable[..., Any]) -> Op:
+        op = Op(kernel, Rule(dims, summed, combined, whole, linear))
+        if len(op._operands) != len(operands):
+            raise UsageError(
+                f"the rule {dims!r} has {len(operands)} operands, but {op!r} has "
+                f"{len(op._operands)}; options and ctx go after a * in the signature"
+            )
+        for name in linear.replace("+", " ").split():
+            check_choice("linear operand", name, op._operands)
+        return op
+
+    return decorate

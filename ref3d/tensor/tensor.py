@@ -1,0 +1,416 @@
+"""`ParallelTensor`: a local array, a global shape, and a placement on each mesh axis.
+
+All ranks make the same calls, and every call speaks of the global tensor. Only `local` differs.
+"""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Iterator, Mapping, Sequence
+from typing import Any, TypeAlias
+
+import numpy as np
+
+from ref3d.arrays import Array, Shape, as_dtype, is_float, namespace, to_host
+from ref3d.errors import OutOfRangeError, UsageError, UsageTypeError, whole_number
+from ref3d.layout.placements import Partial, Placement, Replicate, positive_dim
+from ref3d.layout.rules import Rule
+from ref3d.layout.sharding import (
+    Sharding,
+    Slices,
+    check_placements,
+    format_slices,
+    sharding_of_shards,
+)
+from ref3d.layout.views import plan_reshape, plan_slice
+from ref3d.tensor import arithmetic, reductions, views
+from ref3d.tensor.autograd import Backward, Gradient, Leaf, Origin, summed
+from ref3d.tensor.mesh import Mesh, lone_mesh
+from ref3d.tensor.op import Op
+from ref3d.tensor.redistribute import redistribute
+
+Placements: TypeAlias = Mapping[str, Placement] | None
+Dims: TypeAlias = int | Sequence[int] | None
+
+
+class ParallelTensor:
+    """Make one with `from_dense`, `from_local` or `zeros`."""
+
+    local: Array  # this rank's shard, copy or term
+    mesh: Mesh
+    dtype: np.dtype
+    _sharding: Sharding
+    _origin: Origin | None  # where gradients go; None if none is needed
+
+    __array_ufunc__ = None  # makes `array @ tensor` ours to answer
+
+    def __init__(self, *args: Any, **kwargs: Any) -> None:
+        raise UsageTypeError("make a ParallelTensor with from_dense, from_local or zeros")
+
+    @staticmethod
+    def _wrap(
+        local: Array, mesh: Mesh, sharding: Sharding, origin: Origin | None = None
+    ) -> ParallelTensor:
+        x = object.__new__(ParallelTensor)
+        x.local, x.mesh, x.dtype, x._sharding, x._origin = (
+            local,
+            mesh,
+            local.dtype,
+            sharding,
+            origin,
+        )
+        return x
+
+    @staticmethod
+    def from_dense(
+        array: Any,
+        mesh: Mesh | None = None,
+        placements: Placements = None,
+        *,
+        requires_grad: bool = False,
+    ) -> ParallelTensor:
+        """Each rank copies its part of `array`, which all of them hold. Nothing is sent."""
+        mesh, array = check_mesh(mesh, placements), _numbers(array)
+        sharding = Sharding.of(array.shape, mesh._axes, placements)
+        local = mesh.xp.array(array[sharding.slices(mesh._at)], order="C")
+        if any(p == Partial() and at > 0 for p, at in zip(sharding.placements, mesh._at)):
+            local[...] = 0
+        return ParallelTensor._wrap(local, mesh, sharding)._needing_grad(requires_grad)
+
+    @staticmethod
+    def from_local(
+        local: Any, mesh: Mesh, placements: Placements = None, *, requires_grad: bool = False
+    ) -> ParallelTensor:
+        """Adopt each rank's array, uncopied. The ranks swap shapes to find the global one."""
+        mesh = check_mesh(mesh, placements)
+        local, named = mesh.xp.asarray(_numbers(local)), check_placements(mesh._axes, placements)
+        # Pipeline stages run different code, so they take no part unless the tensor spans them.
+        axes = tuple(name for name in mesh.shape if name != "pp" or named.get(name) not in _WHOLE)
+        kinds = {name: type(named.get(name, Replicate())).__name__ for name in axes}
+        agreed = {"dtype": str(local.dtype), "placements": tuple(kinds.values())}
+        shapes = mesh.group(*axes)._share("from_local", local.shape, **agreed)
+        by_coords = dict(zip(mesh._peers(axes).values(), shapes))
+        sharding = sharding_of_shards(by_coords, mesh._axes, placements)
+        return ParallelTensor._wrap(local, mesh, sharding)._needing_grad(requires_grad)
+
+    @staticmethod
+    def zeros(
+        shape: int | Sequence[int],
+        mesh: Mesh | None = None,
+        placements: Placements = None,
+        *,
+        dtype: Any = np.float64,
+        requires_grad: bool = False,
+    ) -> ParallelTensor:
+        mesh = check_mesh(mesh, placements)
+        sharding = Sharding.of(check_shape(shape), mesh._axes, placements)
+        local = mesh.xp.zeros(sharding.local_shape(mesh._at), check_dtype(dtype))
+        return ParallelTensor._wrap(local, mesh, sharding)._needing_grad(requires_grad)
+
+    # Layout
+
+    @property
+    def shape(self) -> Shape:
+        return self._sharding.shape
+
+    @property
+    def ndim(self) -> int:
+        return len(self.shape)
+
+    def numel(self) -> int:
+        return self._sharding.numel()
+
+    @property
+    def placements(self) -> dict[str, Placement]:
+        return self._sharding.by_axis()
+
+    @property
+    def slices(self) -> Slices:
+        """The part of the global tensor that `local` stands for."""
+        return self._sharding.slices(self.mesh._at)
+
+    def redistribute(self, placements: Placements) -> ParallelTensor:
+        """The same tensor under other placements. Axes that are left out keep theirs."""
+        return self._moved_to(self._sharding.updated(placements or {}))
+
+    def _moved_to(self, target: Sharding) -> ParallelTensor:
+        if target == self._sharding:
+            return self
+        local = redistribute(self.local, self._sharding, target, self.mesh)
+        return ParallelTensor._wrap(local, self.mesh, target, self._origin)
+
+    def to_dense(self) -> np.ndarray:
+        """The whole tensor, as a new NumPy array on every rank."""
+        whole = self.redistribute(dict.fromkeys(self.mesh.shape, Replicate())).local
+        return to_host(whole.copy() if whole is self.local else whole)
+
+    def __repr__(self) -> str:
+        holds = "holds a term of" if Partial() in self._sharding.placements else "holds"
+        return (
+            f"{type(self).__name__}(shape={self.shape}, dtype={self.dtype}, "
+            f"placements={self.placements}, rank {self.mesh.comm.rank} {holds} "
+            f"{format_slices(self.slices)}{', requires_grad=True' * self.requires_grad})"
+        )
+
+    # Autograd
+
+    @property
+    def requires_grad(self) -> bool:
+        return self._origin is not None
+
+    @requires_grad.setter
+    def requires_grad(self, value: bool) -> None:
+        if value and not is_float(self.dtype):
+            raise UsageTypeError(f"only floats have gradients; convert this {self.dtype} first")
+        self._origin = (self._origin or Leaf(self._sharding)) if value else None
+
+    def _needing_grad(self, value: bool) -> ParallelTensor:
+        self.requires_grad = value
+        return self
+
+    @property
+    def grad(self) -> ParallelTensor | None:
+        """The sum of the gradients so far. It is Partial where ranks each saw part of the work."""
+        if not isinstance(self._origin, Leaf) or self._origin.grad is None:
+            return None
+        return ParallelTensor._wrap(self._origin.grad.local, self.mesh, self._origin.grad.sharding)
+
+    @grad.setter
+    def grad(self, value: ParallelTensor | None) -> None:
+        if isinstance(self._origin, Leaf):
+            self._origin.grad = None if value is None else self._as_gradient(value)
+        elif value is not None:
+            raise UsageError("only a tensor that was made with requires_grad=True has a grad")
+
+    def _as_gradient(self, value: Any) -> Gradient:
+        if not isinstance(value, ParallelTensor):
+            value = ParallelTensor.from_dense(value, self.mesh)
+        if value.shape != self.shape or not value.mesh._same_as(self.mesh):
+            raise UsageError(
+                f"a gradient needs its tensor's shape {self.shape} and {self.mesh}, "
+                f"not {value.shape} and {value.mesh}"
+            )
+        value = value.astype(self.dtype)
+        return Gradient(value.local, value._sharding)
+
+    def backward(self, gradient: Any = None) -> None:
+        """Add to the `grad` of every tensor that this one was computed from."""
+        if self._origin is None:
+            raise UsageError("backward needs a tensor computed from one with requires_grad=True")
+        if gradient is not None:
+            seed = self._as_gradient(gradient)
+        elif self.numel() == 1:
+            seed = Gradient(self.mesh.xp.ones_like(self.local), summed(self._sharding))
+        else:
+            raise UsageError(
+                f"backward needs a single value, not shape {self.shape}; "
+                "call .sum().backward(), or pass a gradient of that shape"
+            )
+        Backward(self._origin, seed, self.mesh).run()
+
+    def detach(self) -> ParallelTensor:
+        """The same values, cut off from autograd."""
+        return ParallelTensor._wrap(self.local, self.mesh, self._sharding)
+
+    # Arithmetic
+
+    def add(self, other: Any) -> ParallelTensor:
+        return arithmetic.add(self, other)
+
+    __add__ = add
+
+    def __radd__(self, other: Any) -> ParallelTensor:
+        return arithmetic.add(other, self)
+
+    def __sub__(self, other: Any) -> ParallelTensor:
+        return arithmetic.subtract(self, other)
+
+    def __rsub__(self, other: Any) -> ParallelTensor:
+        return arithmetic.subtract(other, self)
+
+    def __mul__(self, other: Any) -> ParallelTensor:
+        return arithmetic.multiply(self, other)
+
+    __rmul__ = __mul__
+
+    def __truediv__(self, other: Any) -> ParallelTensor:
+        return arithmetic.divide(self, other)
+
+    def __rtruediv__(self, other: Any) -> ParallelTensor:
+        return arithmetic.divide(other, self)
+
+    def __pow__(self, other: Any) -> ParallelTensor:
+        return arithmetic.power(self, other)
+
+    def __rpow__(self, other: Any) -> ParallelTensor:
+        return arithmetic.power(other, self)
+
+    def __neg__(self) -> ParallelTensor:
+        return arithmetic.negative(self)
+
+    def matmul(self, other: Any) -> ParallelTensor:
+        """As `np.matmul`: a vector counts as one row on the left, and one column on the right."""
+        if not isinstance(other, ParallelTensor):
+            other = ParallelTensor.from_dense(other, self.mesh)
+        if other.ndim == 1 and self.ndim:
+            product = self.matmul(other[:, None])
+            return product.reshape(product.shape[:-1])
+        if self.ndim == 1:
+            product = arithmetic.matmul(self[None], other)
+            return product.reshape(product.shape[:-2] + product.shape[-1:])
+        return arithmetic.matmul(self, other)
+
+    __matmul__ = matmul
+
+    def __rmatmul__(self, other: Any) -> ParallelTensor:
+        return ParallelTensor.from_dense(other, self.mesh).matmul(self)
+
+    def exp(self) -> ParallelTensor:
+        return arithmetic.exp(self)
+
+    def log(self) -> ParallelTensor:
+        return arithmetic.log(self)
+
+    def sqrt(self) -> ParallelTensor:
+        return arithmetic.sqrt(self)
+
+    def abs(self) -> ParallelTensor:
+        return arithmetic.absolute(self)
+
+    __abs__ = abs
+
+    def relu(self) -> ParallelTensor:
+        return arithmetic.relu(self)
+
+    def tanh(self) -> ParallelTensor:
+        return arithmetic.tanh(self)
+
+    def astype(self, dtype: Any) -> ParallelTensor:
+        if (dtype := check_dtype(dtype)) == self.dtype:
+            return self
+        rule = Rule("... -> ...", linear="x" if is_float(dtype) else "")
+        return arithmetic.cast.apply(rule, [self], {"dtype": dtype})
+
+    # Reductions
+
+    def sum(self, dim: Dims = None, keepdims: bool = False) -> ParallelTensor:
+        return self._reduce(reductions.total, "summed", dim, keepdims)
+
+    def mean(self, dim: Dims = None, keepdims: bool = False) -> ParallelTensor:
+        count = math.prod(self.shape[each] for each in self._dims(dim))
+        return self._reduce(reductions.total, "summed", dim, keepdims, count=count)
+
+    def max(self, dim: Dims = None, keepdims: bool = False) -> ParallelTensor:
+        return self._reduce(reductions.maximum, "combined", dim, keepdims)
+
+    def argmax(self, dim: int | None = None, keepdims: bool = False) -> ParallelTensor:
+        return self._reduce(reductions.argmax, "combined", dim, keepdims)
+
+    def softmax(self, dim: int) -> ParallelTensor:
+        dims = self._dims(dim)
+        rule = reductions.rule_along(self.ndim, dims, "whole")
+        return reductions.softmax.apply(rule, [self], {"dims": dims})
+
+    def _reduce(self, op: Op, how: str, dim: Dims, keep: bool, **options: Any) -> ParallelTensor:
+        dims = self._dims(dim)
+        if how == "combined" and any(self.shape[each] == 0 for each in dims):
+            raise UsageError(f"cannot take the {op.name} along an empty dim of shape {self.shape}")
+        rule = reductions.rule_along(self.ndim, dims, how)
+        result = op.apply(rule, [self], {"dims": dims, **options})
+        kept = [1 if each in dims else length for each, length in enumerate(self.shape)]
+        return result.reshape(kept) if keep else result
+
+    def _dims(self, dim: Dims) -> tuple[int, ...]:
+        given = range(self.ndim) if dim is None else _sequence(dim)
+        dims = tuple(positive_dim(each, self.ndim) for each in given)
+        if len(set(dims)) < len(dims):
+            raise UsageError(f"{dim} names a dim twice")
+        return dims
+
+    # Views
+
+    def permute(self, *dims: Any) -> ParallelTensor:
+        order = self._dims(dims[0] if len(dims) == 1 else dims)
+        if len(order) != self.ndim:
+            raise UsageError(f"permute must name each of the {self.ndim} dims once, not {order}")
+        return views.permute.apply(views.permute_rule(order), [self], {"order": order})
+
+    def transpose(self, a: int, b: int) -> ParallelTensor:
+        order, a, b = list(range(self.ndim)), positive_dim(a, self.ndim), positive_dim(b, self.ndim)
+        order[a], order[b] = b, a
+        return self.permute(order)
+
+    @property
+    def T(self) -> ParallelTensor:
+        return self.permute(range(self.ndim)[::-1])
+
+    def reshape(self, *shape: Any) -> ParallelTensor:
+        lengths = _sequence(shape[0]) if len(shape) == 1 else shape
+        plan = plan_reshape(self._sharding, views.parse_shape(lengths, self.shape))
+        local_shape = plan.result.local_shape(self.mesh._at)
+        return views.reshape.apply(plan, [self], {"local_shape": local_shape})
+
+    def narrow(self, dim: int, start: int, length: int) -> ParallelTensor:
+        """`length` elements along `dim`, from `start` on. Nothing is sent."""
+        dim, length = positive_dim(dim, self.ndim), whole_number("length", length, 0)
+        first = start + self.shape[dim] if whole_number("start", start) < 0 else start
+        if first < 0 or first + length > self.shape[dim]:
+            raise OutOfRangeError(
+                f"cannot narrow dim {dim} of shape {self.shape} to {length} elements from {start}; "
+                f"they must lie within its {self.shape[dim]}"
+            )
+        return self[(slice(None),) * dim + (slice(first, first + length),)]
+
+    def __getitem__(self, index: Any) -> ParallelTensor:
+        picked, shape = views.parse_index(index, self.shape)
+        taken = views.take.apply(plan_slice(self._sharding, picked), [self], {"picked": picked})
+        return taken if taken.shape == shape else taken.reshape(shape)
+
+    def __iter__(self) -> Iterator[ParallelTensor]:
+        return (self[row] for row in range(self.shape[positive_dim(0, self.ndim)]))
+
+    def __array__(self, *args: Any, **kwargs: Any) -> Any:
+        raise UsageTypeError(
+            "a ParallelTensor is spread over ranks, so it is no array or truth value by itself; "
+            "call to_dense() on every rank, or take this rank's .local"
+        )
+
+    __bool__ = __float__ = __array__
+
+
+_WHOLE = (None, Replicate())
+
+
+def check_mesh(mesh: Mesh | None, placements: Placements = None) -> Mesh:
+    if mesh is None and not placements:
+        return lone_mesh()
+    if not isinstance(mesh, Mesh):
+        raise UsageTypeError(f"expected a Mesh, such as Mesh(comm, tp=2) or Mesh(), not {mesh!r}")
+    return mesh
+
+
+def check_shape(shape: int | Sequence[int]) -> Shape:
+    return tuple(whole_number("a dim's length", length, 0) for length in _sequence(shape))
+
+
+def check_dtype(dtype: Any) -> np.dtype:
+    try:
+        checked = as_dtype(dtype)
+    except TypeError:
+        raise UsageTypeError(f"{dtype!r} is not a dtype; use one such as 'float32'") from None
+    if checked.kind not in "biuc" and not is_float(checked):
+        raise UsageTypeError(f"a tensor holds numbers, not {checked}")
+    return checked
+
+
+def _numbers(array: Any) -> Array:
+    try:
+        array = namespace(array).asarray(array)
+    except ValueError as error:
+        raise UsageError(f"a tensor is made from an array, and this is none: {error}") from None
+    check_dtype(array.dtype)
+    return array
+
+
+def _sequence(value: Any) -> Sequence[int]:
+    return value if isinstance(value, Sequence) or np.ndim(value) else [value]

@@ -1,0 +1,237 @@
+"""What every backend must do. `assert_backend_conforms("name")` runs it all.
+
+Each check runs on every rank. All ranks can make every rank's input, so each works out the right
+answer by itself, with NumPy.
+"""
+
+import math
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any
+
+import numpy as np
+
+from ref3d.arrays import Shape, as_dtype, to_host, widen
+from ref3d.comm.algorithms import ALGORITHMS
+from ref3d.comm.communicator import Communicator
+from ref3d.comm.launch import launch
+from ref3d.errors import DeadlockError, MismatchError, RankError, Ref3dError
+
+DTYPES = (
+    "float64",
+    "float32",
+    "float16",
+    "bfloat16",
+    "int64",
+    "int16",
+    "uint8",
+    "bool",
+    "complex64",
+)
+SHAPES: tuple[Shape, ...] = ((), (0,), (1,), (7,), (2, 0, 3), (3, 5, 2))
+REDUCTIONS: dict[str, Any] = {"sum": np.add, "max": np.maximum, "min": np.minimum}
+
+
+class ConformanceError(Ref3dError, AssertionError):
+    """A backend does not behave as `comm` promises."""
+
+
+def _input(rank: int, shape: Shape, dtype: str = "float64") -> np.ndarray:
+    """Small whole numbers, whose sums are exact in any order and any dtype."""
+    values = (np.arange(math.prod(shape)) * (rank + 2) + rank) % 11
+    return np.asarray(values.reshape(shape)).astype(as_dtype(dtype))
+
+
+def _orders(x: np.ndarray) -> list[np.ndarray]:
+    """The same values in C order, in Fortran order, with gaps, and backwards in memory."""
+    if not x.ndim:
+        return [x]
+    return [x, np.asfortranarray(x), np.repeat(x, 2, -1)[..., ::2], x[::-1].copy()[::-1]]
+
+
+def _expect(what: str, got: Any, expected: Any) -> None:
+    if got is not None and expected is not None:
+        got, expected = to_host(got), np.asarray(expected)
+        if got.dtype == expected.dtype and np.array_equal(got, expected):
+            return
+    if got is not expected:
+        raise ConformanceError(f"{what} gave {got!r}, but should give {expected!r}")
+
+
+def _samples(comm: Communicator) -> Iterator[tuple[np.ndarray, list[np.ndarray]]]:
+    """This rank's input and everyone's, over dtypes, shapes and memory orders."""
+    for shape, dtype in [*((s, "float64") for s in SHAPES), *(((3, 4), d) for d in DTYPES)]:
+        everyone = [_input(rank, shape, dtype) for rank in range(comm.size)]
+        orders = _orders(everyone[comm.rank].copy())
+        for x in orders if dtype == "float64" else orders[comm.rank % 4 :][:1]:
+            yield x, everyone
+            _expect("the input, after the call,", x, everyone[comm.rank])
+
+
+def reductions(comm: Communicator) -> None:
+    for x, everyone in _samples(comm):
+        for op, ufunc in REDUCTIONS.items():
+            total = np.asarray(ufunc.reduce(np.stack(everyone), dtype=x.dtype))
+            _expect(f"all_reduce {op}", comm.all_reduce(x, op), total)
+            if x.ndim:
+                piece = np.array_split(total, comm.size, -1)[comm.rank]
+                _expect(f"reduce_scatter {op}", comm.reduce_scatter(x, -1, op), piece)
+    _expect("all_reduce avg", comm.all_reduce(np.array([comm.rank]), "avg"), [(comm.size - 1) / 2])
+    sizes = [5] + [0] * (comm.size - 1)
+    piece = np.full(sizes[comm.rank], float(comm.size))
+    _expect("reduce_scatter with sizes", comm.reduce_scatter(np.ones(5), sizes=sizes), piece)
+
+
+def same_bits_everywhere(comm: Communicator) -> None:
+    for dtype in DTYPES[:4]:
+        x = np.random.default_rng(comm.rank).standard_normal(101).astype(as_dtype(dtype))
+        total = widen(comm.all_reduce(x))
+        _expect("all_reduce, compared with rank 0's,", total, to_host(comm.broadcast(total)))
+
+
+def gathers(comm: Communicator) -> None:
+    root = comm.size - 1
+    for x, everyone in _samples(comm):
+        joined = np.concatenate(np.atleast_1d(*everyone, everyone[0])[:-1], -1)
+        _expect("all_gather", comm.all_gather(x, -1), joined)
+        _expect("gather", comm.gather(x, root, -1), joined if comm.rank == root else None)
+    unequal = [_input(rank, (2, rank % 3, 2)) for rank in range(comm.size)]
+    _expect(
+        "all_gather of unequal pieces", comm.all_gather(unequal[comm.rank], 1), np.hstack(unequal)
+    )
+
+
+def scatters(comm: Communicator) -> None:
+    root, me = comm.size // 2, comm.rank
+    for x, everyone in _samples(comm):
+        _expect("broadcast", comm.broadcast(x if me == root else None, root), everyone[root])
+        if x.ndim:
+            pieces = [np.array_split(each, comm.size)[me] for each in everyone]
+            _expect("scatter", comm.scatter(x if me == root else None, root), pieces[root])
+            _expect("all_to_all", comm.all_to_all(x, 0, -1), np.concatenate(pieces, -1))
+    received = comm.all_to_all([_input(me, (dst, me)) for dst in range(comm.size)])
+    for src, piece in enumerate(received):
+        _expect("all_to_all of a list", piece, _input(src, (me, src)))
+
+
+def sends(comm: Communicator) -> None:
+    me, right, left = comm.rank, (comm.rank + 1) % comm.size, (comm.rank - 1) % comm.size
+    for x, everyone in _samples(comm):
+        _expect("sendrecv", comm.sendrecv(x, right, left), everyone[left])
+    for length in range(3):  # down a chain, and in order
+        if me:
+            _expect("recv", comm.recv(left), _input(left, (length,)))
+        if right:
+            comm.send(_input(me, (length,)), right)
+
+
+def large_messages(comm: Communicator) -> None:
+    shape, right, left = (1_300_003,), (comm.rank + 1) % comm.size, (comm.rank - 1) % comm.size
+    everyone = [_input(rank, shape, "float32") for rank in range(comm.size)]
+    x = everyone[comm.rank]
+    _expect("a large all_reduce", comm.all_reduce(x), np.sum(everyone, 0))
+    _expect("a large all_gather", comm.all_gather(x), np.concatenate(everyone))
+    _expect("a large sendrecv", comm.sendrecv(x, right, left), everyone[left])
+
+
+def results_own_their_memory(comm: Communicator) -> None:
+    x, total = _input(comm.rank, (4, 3)), sum(_input(rank, (4, 3)) for rank in range(comm.size))
+    results = [comm.all_reduce(x), comm.broadcast(x), comm.sendrecv(x, comm.rank, comm.rank)]
+    x[...] = -1
+    comm.all_reduce(x)
+    for result, right in zip(results, [total, _input(0, (4, 3)), _input(comm.rank, (4, 3))]):
+        _expect("an earlier result", result, right)
+    for x in _orders(_input(comm.rank, (4, 3))):
+        comm.all_reduce(x, out=x)
+        _expect("all_reduce with out=x", x, total)
+
+
+def handles(comm: Communicator) -> None:
+    me, right, left = comm.rank, (comm.rank + 1) % comm.size, (comm.rank - 1) % comm.size
+    sending = [comm.isend(_input(me, (length,)), right) for length in (3, 4)]
+    total, joined = comm.iall_reduce(np.ones(9)), comm.iall_gather(np.array([me]))
+    comm.barrier()
+    receiving = [comm.irecv(left), comm.irecv(left)]
+    _expect("the second irecv", receiving[1].wait(), _input(left, (4,)))
+    _expect("iall_gather", joined.wait(), np.arange(comm.size))
+    while not total.done():
+        pass
+    _expect("iall_reduce", total.wait(), np.full(9, float(comm.size)))
+    _expect("the first irecv", receiving[0].wait(), _input(left, (3,)))
+    for handle in sending:
+        handle.wait()
+
+
+def algorithms(comm: Communicator) -> None:
+    for name in ALGORITHMS:
+        chosen = comm.using(name, node_size=2 if name == "hierarchical" else None)
+        for check in (reductions, same_bits_everywhere, gathers):
+            check(chosen)
+
+
+def sub_groups(comm: Communicator) -> None:
+    parity = comm.split(comm.rank % 2, key=-comm.rank)
+    assert parity is not None
+    members = np.arange(comm.rank % 2, comm.size, 2)[::-1]
+    _expect("the members after split", parity.all_gather(np.array([comm.rank])), members)
+    for check in (reductions, gathers, scatters, sends):
+        check(parity)
+    all_but_first = comm.split(1 if comm.rank else None)
+    _expect(
+        "the size after split",
+        all_but_first and all_but_first.size,
+        comm.size - 1 if comm.rank else None,
+    )
+
+
+CHECKS = (
+    reductions,
+    same_bits_everywhere,
+    gathers,
+    scatters,
+    sends,
+    large_messages,
+    results_own_their_memory,
+    handles,
+    algorithms,
+    sub_groups,
+)
+
+
+def _raises(comm: Communicator) -> None:
+    if comm.rank == 1:
+        raise KeyError("on purpose")
+    comm.barrier()
+
+
+FAILURES: dict[str, tuple[Callable[[Communicator], Any], type[Ref3dError]]] = {
+    "a rank that raises": (_raises, RankError),
+    "unequal shapes": (lambda comm: comm.all_reduce(np.ones(comm.rank + 1)), MismatchError),
+    "unequal roots": (lambda comm: comm.broadcast(np.ones(1), comm.rank), MismatchError),
+    "two ranks that both receive": (lambda comm: comm.recv(1 - comm.rank), DeadlockError),
+    "two ranks that both send": (lambda comm: comm.send(np.ones(1), 1 - comm.rank), DeadlockError),
+}
+
+
+def _run_checks(comm: Communicator) -> None:
+    for check in CHECKS:
+        check(comm)
+
+
+def assert_backend_conforms(
+    backend: str, *, device: str | None = None, world_sizes: Sequence[int] = (1, 2, 3, 4)
+) -> None:
+    """Run every `comm` call on these numbers of ranks, and see that faulty programs fail."""
+    for size in world_sizes:
+        try:
+            launch(_run_checks, size, backend=backend, device=device, timeout=300)
+        except RankError as error:
+            raise ConformanceError(f"{backend} fails on {size} ranks: {error}") from None
+    for what, (program, expected) in FAILURES.items():
+        try:
+            launch(program, 2, backend=backend, device=device, timeout=30)
+            outcome = "no error"
+        except expected:
+            continue
+        except Ref3dError as error:
+            outcome = f"{type(error).__name__}: {error}"
+        raise ConformanceError(f"on {backend}, {what} must give {expected.__name__}, not {outcome}")

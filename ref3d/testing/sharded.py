@@ -1,0 +1,78 @@
+"""A test input: a dense array, and how the ranks are to hold it."""
+
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import numpy as np
+
+from ref3d.arrays import as_dtype, is_float, widen
+from ref3d.layout.placements import Partial, Placement
+from ref3d.tensor import Mesh, ParallelTensor
+from ref3d.testing.compare import largest
+
+
+class Sharded:
+    """`Sharded(array, {"tp": Shard(0)})`. `mesh` gives the axes' sizes, if the check does not."""
+
+    def __init__(
+        self,
+        array: Any,
+        placements: Mapping[str, Placement] | None = None,
+        mesh: Mapping[str, int] | None = None,
+    ) -> None:
+        self.array, self.placements, self.mesh = np.asarray(array), placements or {}, mesh
+        self._recipe = ""
+
+    @staticmethod
+    def random(
+        shape: Sequence[int],
+        placements: Mapping[str, Placement] | None = None,
+        mesh: Mapping[str, int] | None = None,
+        *,
+        seed: int = 0,
+        dtype: Any = "float64",
+    ) -> "Sharded":
+        """Normal values, or integers from -9 to 9."""
+        rng, dtype = np.random.default_rng([seed, *shape]), as_dtype(dtype)
+        values = rng.standard_normal(shape) if is_float(dtype) else rng.integers(-9, 10, shape)
+        sharded = Sharded(np.asarray(values).astype(dtype), placements, mesh)
+        more = f", seed={seed}" * (seed != 0) + f", dtype='{dtype}'" * (dtype != np.float64)
+        sharded._recipe = f"Sharded.random({tuple(shape)}, {sharded._layout()}{more})"
+        return sharded
+
+    def __repr__(self) -> str:
+        return self._recipe or f"Sharded({spell(self.array)}, {self._layout()})"
+
+    def _layout(self) -> str:
+        return f"{self.placements}" + (f", {self.mesh}" if self.mesh else "")
+
+    def on(self, mesh: Mesh, *, requires_grad: bool = False) -> ParallelTensor:
+        """This rank's tensor. Partial terms have mixed signs, so that abs(term) cannot pass."""
+        x = ParallelTensor.from_dense(self.array, mesh, self.placements)
+        pending = tuple(axis for axis, p in x.placements.items() if p == Partial())
+        terms = mesh.group(*pending) if pending else None
+        if terms and terms.size > 1 and x.dtype.kind != "b":
+            # Each rank adds its own noise and takes away its neighbour's, so the sum is unchanged.
+            own, neighbours = (
+                self._noise(r % terms.size)[x.slices] for r in (terms.rank, terms.rank + 1)
+            )
+            x.local = mesh.xp.asarray(widen(x.local) + mesh.xp.asarray(own - neighbours)).astype(
+                x.dtype
+            )
+        return x._needing_grad(requires_grad)
+
+    def _noise(self, term: int) -> np.ndarray:
+        rng = np.random.default_rng(term)
+        if self.array.dtype.kind in "iu":
+            return rng.integers(-9, 10, self.array.shape)
+        return rng.uniform(-1, 1, self.array.shape) * (largest(self.array) or 1)
+
+
+def spell(array: np.ndarray) -> str:
+    """Python that makes this array again, unless that would fill pages."""
+    if array.size > 400:
+        return f"Sharded.random({array.shape}, dtype='{array.dtype}').array"
+    if not array.size:
+        return f"np.zeros({array.shape}, '{array.dtype}')"
+    values = repr(widen(array).tolist()).replace("nan", "np.nan").replace("inf", "np.inf")
+    return f"np.array({values}, '{array.dtype}')"

@@ -1,0 +1,132 @@
+"""Hypothesis strategies. Each shrinks towards the smallest mesh and shape, and towards Replicate.
+
+This is the one module of ref3d that needs Hypothesis.
+"""
+
+from collections.abc import Mapping, Sequence
+from typing import Any, TypeVar
+
+try:
+    from hypothesis import strategies as st
+except ImportError as error:
+    error.add_note("ref3d.testing.strategies needs Hypothesis: pip install hypothesis")
+    raise
+
+from ref3d.arrays import Shape
+from ref3d.comm.algorithms import ALGORITHMS
+from ref3d.layout.placements import Partial, Placement, Replicate, Shard, even_sizes
+from ref3d.models import GPTConfig
+from ref3d.pipeline.schedules import SCHEDULES
+from ref3d.testing.sharded import Sharded
+from ref3d.training import Layout
+from ref3d.training.layout import RECOMPUTE, ZERO_STAGES
+
+__all__ = ["gpt_runs", "layouts", "meshes", "placements", "shapes", "sharded_arrays"]
+
+T = TypeVar("T")
+
+
+def _value(draw: st.DrawFn, given: T | st.SearchStrategy[T]) -> T:
+    return draw(given) if isinstance(given, st.SearchStrategy) else given
+
+
+@st.composite
+def meshes(
+    draw: st.DrawFn, axes: Sequence[str] = ("dp", "tp"), max_ranks: int = 6
+) -> dict[str, int]:
+    """Sizes for these axes, as a dict. They multiply to `max_ranks` or less."""
+    options: list[tuple[int, ...]] = [(1,)]  # the product so far, then each axis's size
+    for _ in axes:
+        options = [(n * k, *own, k) for n, *own in options for k in range(1, max_ranks // n + 1)]
+    return dict(zip(axes, draw(st.sampled_from(sorted(options)))[1:]))
+
+
+@st.composite
+def shapes(
+    draw: st.DrawFn, min_dims: int = 1, max_dims: int = 3, min_side: int = 1, max_side: int = 5
+) -> Shape:
+    return tuple(
+        draw(st.lists(st.integers(min_side, max_side), min_size=min_dims, max_size=max_dims))
+    )
+
+
+@st.composite
+def placements(
+    draw: st.DrawFn, mesh: Mapping[str, int], shape: Sequence[int], partial: bool = True
+) -> dict[str, Placement]:
+    """A placement for each axis. Shards may be uneven or empty, and may nest on one dim."""
+    pieces = [[length] for length in shape]
+    chosen: dict[str, Placement] = {}
+    for axis, ranks in mesh.items():
+        kinds: list[Placement] = [
+            Replicate(),
+            *map(Shard, range(len(shape))),
+            *[Partial()] * partial,
+        ]
+        placement = chosen[axis] = draw(st.sampled_from(kinds))
+        if isinstance(placement, Shard):
+            uneven, sizes = draw(st.booleans()), list[int]()
+            for length in pieces[placement.dim]:
+                if uneven:
+                    cuts = sorted(draw(st.integers(0, length)) for _ in range(ranks - 1))
+                    sizes += [end - start for start, end in zip([0, *cuts], [*cuts, length])]
+                else:
+                    sizes += even_sizes(length, ranks)
+            pieces[placement.dim] = sizes
+            chosen[axis] = Shard(placement.dim, sizes if uneven else None)
+    return chosen
+
+
+@st.composite
+def sharded_arrays(
+    draw: st.DrawFn,
+    shape: Sequence[int] | st.SearchStrategy[Shape] | None = None,
+    mesh: Mapping[str, int] | st.SearchStrategy[dict[str, int]] | None = None,
+    *,
+    dtype: Any = "float64",
+    partial: bool = True,
+) -> Sharded:
+    """A `Sharded` of random values. With no `mesh`, all arrays of one example share a drawn one."""
+    axes: Any = _value(draw, st.shared(meshes(), key="ref3d mesh") if mesh is None else mesh)
+    lengths: Any = _value(draw, shapes() if shape is None else shape)
+    chosen = draw(placements(axes, lengths, partial))
+    return Sharded.random(lengths, chosen, axes, seed=draw(st.integers(0, 999)), dtype=dtype)
+
+
+@st.composite
+def layouts(draw: st.DrawFn, layers: int | None = None, max_ranks: int = 8) -> Layout:
+    """Every field of a `Layout` at once, with no more stages than there are `layers`."""
+    most = layers or 3 * max_ranks
+    mesh = draw(meshes(("dp", "pp", "tp"), max_ranks).filter(lambda mesh: mesh["pp"] <= most))
+    room = min(3, most // mesh["pp"])
+    names = [name for name, (_, fixed) in SCHEDULES.items() if (fixed or 1) <= room]
+    schedule = draw(st.sampled_from(sorted(names, key=lambda name: name != "1f1b")))
+    algorithm = draw(st.sampled_from(ALGORITHMS))
+    return Layout(
+        **mesh,
+        microbatches=draw(st.integers(1, 5)),
+        schedule=schedule,
+        chunks=None if SCHEDULES[schedule][1] else draw(st.integers(1, room)),
+        zero=draw(st.sampled_from(ZERO_STAGES)),
+        sequence_parallel=draw(st.booleans()),
+        recompute=draw(st.sampled_from(RECOMPUTE)),
+        bucket_bytes=draw(st.sampled_from([2**20, 512, 1])),
+        algorithm=algorithm,
+        node_size=draw(st.integers(1, 4)) if algorithm == "hierarchical" else None,
+    )
+
+
+@st.composite
+def gpt_runs(draw: st.DrawFn, max_ranks: int = 8) -> tuple[GPTConfig, Layout]:
+    """A tiny float64 GPT with dropout, and a layout for it. Nothing need divide evenly."""
+    layout, heads = draw(layouts(8, max_ranks)), draw(st.integers(1, 3))
+    config = GPTConfig(
+        vocab=draw(st.integers(2, 11)),
+        layers=layout.make_schedule().stages + draw(st.integers(0, 1)),
+        heads=heads,
+        width=heads * draw(st.integers(3, 4)),
+        seq_len=draw(st.integers(2, 5)),
+        dropout=0.2,
+        dtype="float64",
+    )
+    return config, layout

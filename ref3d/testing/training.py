@@ -1,0 +1,141 @@
+"""Train under a layout and, beside it on rank 0, densely. Compare everything after every step."""
+
+import pickle
+from collections.abc import Callable, Iterable, Iterator
+from dataclasses import dataclass, field
+from typing import Any
+
+import numpy as np
+
+from ref3d.arrays import is_float, to_host
+from ref3d.comm.communicator import Communicator
+from ref3d.comm.launch import launch
+from ref3d.comm.threads import solo
+from ref3d.errors import UsageError
+from ref3d.layout.sharding import Sharding
+from ref3d.nn.module import named_parameters
+from ref3d.tensor import Mesh
+from ref3d.testing.compare import EXACT, DifferenceError, Held, Tolerance, compare
+from ref3d.training import Layout, Trainer
+from ref3d.training.batches import Loss
+from ref3d.training.model import Layers
+
+# The absolute part is there because some true gradients, such as the key bias's, are zero.
+TOLERANCE = Tolerance(rtol=1e-9, atol=1e-10)
+
+
+@dataclass
+class StepReport:
+    step: int
+    loss: float
+    dense_loss: float
+    errors: dict[str, float] = field(default_factory=dict)  # the largest, by kind of tensor
+    tensors: int = 0
+    difference: DifferenceError | None = None  # the first
+
+
+def assert_trains_like_dense(
+    make_layers: Callable[[Mesh], Layers],
+    loss: Loss,
+    batches: Iterable[tuple[Any, Any]],
+    layout: Layout,
+    *,
+    backend: str = "threads",
+    order_seed: int | None = None,
+    **options: Any,
+) -> None:
+    """Take a step on each (inputs, targets) under `layout` and densely, both in float64.
+
+    The loss, the gradients and their norm, the weights and the optimizer's state must agree to
+    1e-9, and replicas bit for bit. `options` go to the `Trainer`.
+    """
+    args = make_layers, loss, list(batches), layout, options
+    reports = launch(
+        compare_training, layout.world_size, args=args, backend=backend, order_seed=order_seed
+    )[0]
+    if difference := reports[-1].difference:
+        difference.message += f"\n  under    {layout}"
+        difference.message += "" if order_seed is None else f", order_seed={order_seed}"
+        raise difference
+
+
+def compare_training(
+    comm: Communicator,
+    make_layers: Callable[[Mesh], Layers],
+    loss: Loss,
+    batches: list[tuple[Any, Any]],
+    layout: Layout,
+    options: dict[str, Any],
+) -> list[StepReport]:
+    """Runs on every rank. Rank 0 returns a report per step, up to the first that differs."""
+    if not batches:
+        raise UsageError("there are no batches, so nothing would be compared; pass at least one")
+
+    def in_float64(mesh: Mesh) -> Layers:
+        layers = make_layers(mesh)
+        for weight in named_parameters(layers).values():
+            if weight.dtype != np.float64:
+                weight.local, weight.dtype = _float64(weight.local), np.dtype(np.float64)
+        return layers
+
+    sharded = Trainer(comm, in_float64, loss, layout=layout, **options)
+    dense = Trainer(solo(), in_float64, loss, **options) if comm.rank == 0 else None
+    reports = []
+    for batch in batches:
+        batch = _float64(to_host(batch[0])), _float64(to_host(batch[1]))
+        everyone = _gather(comm, _snapshot(sharded, batch))
+        if dense:
+            reports.append(_compare_step(dense.steps + 1, everyone, _snapshot(dense, batch)))
+        if comm.broadcast(bool(reports and reports[-1].difference)):
+            break
+    return reports
+
+
+Snapshot = dict[tuple[str, str], tuple[Sharding, np.ndarray]]  # by (kind, weight's name)
+
+
+def _float64(x: Any) -> Any:
+    return x.astype(np.float64) if is_float(x.dtype) else x
+
+
+def _snapshot(trainer: Trainer, batch: tuple[Any, Any]) -> Snapshot:
+    """Take a step. List its results from cause to effect: gradients come last layer first."""
+    result, scalar = trainer.step(*batch), Sharding.of((), trainer.mesh._axes, {})
+    state, order = trainer.state(), list(reversed(named_parameters(trainer.layers)))
+
+    def tensors(kind: str) -> Iterator[tuple[tuple[str, str], tuple[Sharding, np.ndarray]]]:
+        for name in filter(state[kind].__contains__, order):
+            yield (kind, name), (state[kind][name]._sharding, to_host(state[kind][name].local))
+
+    snapshot = {("loss", ""): (scalar, np.array(result.loss)), **dict(tensors("gradient"))}
+    snapshot["gradient norm", ""] = scalar, np.array(result.grad_norm)
+    for kind in state:
+        snapshot.update(tensors(kind))
+    return snapshot
+
+
+def _gather(comm: Communicator, snapshot: Snapshot) -> list[Snapshot]:
+    if comm.rank:
+        comm.send(np.frombuffer(pickle.dumps(snapshot), np.uint8), 0)
+        return []
+    return [snapshot, *(pickle.loads(comm.recv(rank).data) for rank in range(1, comm.size))]
+
+
+def _compare_step(step: int, ranks: list[Snapshot], dense: Snapshot) -> StepReport:
+    report = StepReport(step, float(ranks[0]["loss", ""][1]), float(dense["loss", ""][1]))
+    for key, (_, expected) in dense.items():
+        kind, name = key
+        label = f"the {kind} of {name}" if name and kind != "weight" else f"the {kind} {name}"
+        label = f"at step {step}, {label.strip()}"
+        pieces = {rank: own[key] for rank, own in enumerate(ranks) if key in own}
+        held = Held(next(iter(pieces.values()))[0], {rank: p[1] for rank, p in pieces.items()})
+        difference = compare(label, held, expected, TOLERANCE, copies=EXACT)
+        if not difference and not np.isfinite(expected).all():
+            message = f"{label} is not finite, dense or sharded, so nothing can be compared"
+            raise UsageError(f"{message}; lower the learning rate, or look at the data")
+        if difference and not report.difference:
+            difference.tensor, report.difference = label.partition(", ")[2], difference
+        if not difference or difference.pattern != "shape":
+            report.errors[kind] = max(report.errors.get(kind, 0), held.error(expected))
+        report.tensors += 1
+    return report

@@ -1,0 +1,8 @@
+"""Training in 3D: a `Trainer` runs any list of layers under any `Layout`."""
+
+from ref3d.training.layout import Layout
+from ref3d.training.optimizers import SGD, AdamW, WarmupCosine
+from ref3d.training.precision import LossScale
+from ref3d.training.trainer import Trainer
+
+__all__ = ["SGD", "AdamW", "Layout", "LossScale", "Trainer", "WarmupCosine"]

@@ -1,0 +1,175 @@
+"""A bucket: some weights laid end to end, so that they are synchronised and updated as one.
+
+ZeRO (Rajbhandari et al. 2020) is then a choice of which flat arrays a replica keeps whole, and of
+which it keeps only its own 1/dp:
+
+    stage   optimizer state   gradients   weights   on dp
+    0       whole             whole       whole     all-reduce the gradients
+    1       own part          whole       whole     reduce-scatter them; all-gather the new weights
+    2       own part          own part    whole     the same, but scatter after each micro-batch
+    3       own part          own part    own part  the same, but gather the weights for each use
+"""
+
+import math
+from collections.abc import Sequence
+from functools import partial
+
+from ref3d.arrays import Array, is_half, row_blocks, widen
+from ref3d.comm.communicator import Communicator
+from ref3d.comm.endpoint import Handle
+from ref3d.layout.placements import Partial, Replicate, consecutive, even_sizes
+from ref3d.nn.module import Parameter
+from ref3d.tensor import Mesh, ParallelTensor
+from ref3d.tensor.autograd import Gradient, Leaf
+from ref3d.tensor.redistribute import redistribute
+from ref3d.training.optimizers import Optimizer
+
+
+class _Slot(Leaf):
+    """Takes the place of a weight's leaf, and sends its gradients to the bucket."""
+
+    def __init__(self, weight: Parameter, bucket: "Bucket", span: slice) -> None:
+        super().__init__(weight._sharding)
+        self.bucket, self.span = bucket, span
+
+    def receive(self, gradient: Gradient, mesh: Mesh) -> None:
+        self.bucket.add(self, gradient)
+
+
+class Bucket:
+    """Its weights agree in dtype, in decay, in being sharded on tp, and in `holders`: the
+    pipeline ranks that have a copy, of which there are several if they are tied.
+    """
+
+    def __init__(
+        self, weights: Sequence[Parameter], holders: Communicator, zero: int, optimizer: Optimizer
+    ) -> None:
+        first, mesh = weights[0], weights[0].mesh
+        self.members, self.mesh, self.zero, self.optimizer = weights, mesh, zero, optimizer
+        self.dp, self.tp, self.holders = mesh.group("dp"), mesh.group("tp"), holders
+        self.dtype, self.decays = first.dtype, first.decays
+        self.copied_on_tp = first.placements["tp"] == Replicate()
+        self.partial_on_tp = False  # whether the copies' gradients are terms of a sum
+
+        self.shapes = [weight._sharding.local_shape(mesh._at) for weight in weights]
+        self.spans = consecutive(map(math.prod, self.shapes))
+        self.size = self.spans[-1].stop
+        parts = consecutive(even_sizes(self.size, self.dp.size))
+        self.own = parts[self.dp.rank] if zero else slice(0, self.size)
+
+        flat = mesh.xp.empty(self.size, self.dtype)
+        self.weights: Array = flat
+        for weight, span, view in zip(weights, self.spans, self._views(flat)):
+            view[...] = weight.local
+            weight.local, weight._origin = view, _Slot(weight, self, span)
+            weight._source = partial(self._fetch, weight)
+        self.own_weights = flat[self.own].copy() if zero == 3 else flat[self.own]
+        self.master = widen(self.own_weights)  # the same array, unless the weights have 16 bits
+        self.state = [mesh.xp.zeros_like(self.master) for _ in optimizer.state_names]
+        self.grad: Array = None if zero >= 2 else mesh.xp.zeros(self.size, self.dtype)
+        self.own_grad = mesh.xp.zeros_like(self.own_weights) if zero >= 2 else self.grad[self.own]
+        self._syncing: Handle[Array] | None = None
+        self.release()
+
+    def _views(self, flat: Array) -> list[Array]:
+        return [flat[span].reshape(shape) for span, shape in zip(self.spans, self.shapes)]
+
+    # Weights
+
+    def gather(self) -> None:
+        if self.weights is None:
+            self.weights = self.dp.all_gather(self.own_weights)
+            for weight, view in zip(self.members, self._views(self.weights)):
+                weight.local = view
+
+    def release(self) -> None:
+        if self.zero == 3 and self.weights is not None:
+            self.weights = None
+            for weight in self.members:
+                del weight.local
+
+    def _fetch(self, weight: Parameter) -> Array:
+        self.gather()
+        return weight.local
+
+    # Gradients
+
+    def zero_grad(self) -> None:
+        if self.zero >= 2:
+            self.own_grad.fill(0)
+        if self.grad is not None:
+            self.grad.fill(0)
+
+    def add(self, slot: _Slot, gradient: Gradient) -> None:
+        """Add a gradient, as a term of the sum over replicas that `start_sync` will take."""
+        arrived_whole = gradient.sharding.by_axis()["tp"] == Replicate()
+        if self.copied_on_tp and not arrived_whole and not self.partial_on_tp:
+            self.settle()
+            self.partial_on_tp = True
+            if self.tp.rank:  # what has come so far was the same on each copy, so one keeps it
+                self.zero_grad()
+        pending = {"dp": Partial(), "tp": Partial()} if self.partial_on_tp else {"dp": Partial()}
+        local = redistribute(*gradient, slot.sharding.updated(pending), self.mesh)
+        if self.grad is None:
+            self.grad = self.mesh.xp.zeros(self.size, self.dtype)
+        self.grad[slot.span] += local.reshape(local.size)
+
+    def start_sync(self) -> None:
+        """Start to sum the gradients so far over dp, while backward goes on."""
+        self.settle()
+        if self.zero >= 2:
+            whole = self.mesh.xp.zeros(self.size, self.dtype) if self.grad is None else self.grad
+            self._syncing, self.grad = self.dp.ireduce_scatter(whole), None
+        elif self.dp.size > 1 and self.zero == 1:
+            self._syncing = self.dp.ireduce_scatter(self.grad)
+        elif self.dp.size > 1:
+            self._syncing = self.dp.iall_reduce(self.grad, out=self.grad)
+
+    def settle(self) -> None:
+        if self._syncing:
+            summed, self._syncing = self._syncing.wait(), None
+            if self.zero >= 2:
+                self.own_grad += summed
+            elif self.zero == 1:
+                self.own_grad[...] = summed
+
+    def finish_sync(self) -> None:
+        """Make `own_grad` the dense model's gradient: sum it over every other copy as well."""
+        self.settle()
+        for copies in (self.tp, self.holders) if self.partial_on_tp else (self.holders,):
+            if copies.size > 1:
+                copies.all_reduce(self.own_grad, out=self.own_grad)
+
+    def squared_norm(self) -> float:
+        """This rank's term of the gradient's squared norm. Of several copies, the first counts."""
+        copy = self.holders.rank + self.tp.rank * self.copied_on_tp + self.dp.rank * (not self.zero)
+        blocks = [] if copy else row_blocks(self.own_grad)
+        return sum(float((g := widen(self.own_grad[block])) @ g) for block in blocks)
+
+    # The update
+
+    def update(self, grad_scale: float, lr: float, count: int) -> None:
+        decay = self.optimizer.weight_decay * self.decays
+        for block in row_blocks(self.master):
+            g, state = widen(self.own_grad[block]) * grad_scale, [s[block] for s in self.state]
+            self.optimizer.update(self.master[block], g, state, lr, decay, count)
+        if is_half(self.dtype):
+            self.own_weights[...] = self.master
+        if self.zero in (1, 2):
+            self.dp.all_gather(self.own_weights, out=self.weights)
+        self.release()
+
+    # Inspection
+
+    def tensors(self, own: Array) -> list[ParallelTensor]:
+        """An array that is laid out like `own_grad`, as a copy for each weight."""
+        whole = self.dp.all_gather(own) if self.zero else own.copy()
+        pairs = zip(self.members, self._views(whole))
+        return [ParallelTensor._wrap(view, self.mesh, weight._sharding) for weight, view in pairs]
+
+    def bytes_held(self) -> tuple[int, int, int]:
+        """Of weights, of gradients, and of optimizer state with any master weights."""
+        weights = self.own_weights if self.zero == 3 else self.weights
+        gradients = self.own_grad if self.zero >= 2 else self.grad
+        state = self.state + [self.master] * (is_half(self.dtype))
+        return weights.nbytes, gradients.nbytes, sum(array.nbytes for array in state)

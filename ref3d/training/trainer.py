@@ -1,0 +1,209 @@
+"""The training step. Read `Trainer.step` first: every feature composes around those lines."""
+
+import math
+from collections.abc import Callable
+from dataclasses import dataclass
+from time import perf_counter
+from typing import Any
+
+import numpy as np
+
+from ref3d.arrays import is_half, widen
+from ref3d.comm.communicator import Communicator
+from ref3d.comm.endpoint import CommStats
+from ref3d.errors import UsageError, UsageTypeError, check_number
+from ref3d.layout.placements import Partial
+from ref3d.nn.loss import IGNORE_INDEX
+from ref3d.pipeline.activations import Activations
+from ref3d.pipeline.executor import execute
+from ref3d.pipeline.stage import Microbatch, Stage
+from ref3d.tensor import Mesh, ParallelTensor
+from ref3d.tensor.autograd import frugal, recording, setting
+from ref3d.tensor.random import Key, check_key
+from ref3d.training.batches import Loss, attach_losses, cut_inputs
+from ref3d.training.layout import Layout
+from ref3d.training.model import Buckets, Layers, Memory, Model
+from ref3d.training.optimizers import AdamW, Optimizer
+from ref3d.training.precision import LossScale
+
+
+@dataclass(frozen=True)
+class StepResult:
+    step: int  # from 1
+    loss: float
+    grad_norm: float  # before clipping; if it is not finite, the weights were left alone
+    lr: float
+    seconds: float
+
+
+@dataclass(frozen=True)
+class Stats:
+    """One rank's figures, over all its training steps so far."""
+
+    seconds: float
+    comm: CommStats
+    memory: Memory
+    peak_microbatches: int  # held for backward at once, each chunk's counted
+
+    @property
+    def compute_seconds(self) -> float:
+        return self.seconds - self.comm.communication_seconds - self.comm.waiting_seconds
+
+
+class Trainer:
+    """Trains the layers that `make_layers(mesh)` returns, as a list or a dict by name.
+
+    Every rank makes a trainer, and passes the same whole batch to each call. A layer is a module
+    or a function, from one tensor to another. `loss(outputs, targets)` returns the *mean* over
+    those targets that are not `ignore_index`. `clip` limits the gradient's global norm. `seed`
+    is for dropout. A `loss_scale` is needed only by float16 weights, which get one by default.
+    """
+
+    def __init__(
+        self,
+        comm: Communicator,
+        make_layers: Callable[[Mesh], Layers],
+        loss: Loss,
+        *,
+        layout: Layout | None = None,
+        optimizer: Optimizer | None = None,
+        clip: float | None = None,
+        seed: Key = 0,
+        ignore_index: int | None = IGNORE_INDEX,
+        loss_scale: LossScale | None = None,
+    ) -> None:
+        if not isinstance(comm, Communicator) or not callable(make_layers) or not callable(loss):
+            raise UsageTypeError(
+                "Trainer takes the rank's comm, a function from a mesh to layers, and a loss "
+                "function: Trainer(comm, lambda mesh: [...], nn.cross_entropy, layout=Layout(dp=2))"
+            )
+        if clip is not None:
+            check_number("clip", clip, 1e-30)
+        self.layout, self.optimizer = layout or Layout(), optimizer or AdamW()
+        self.mesh = self.layout.make_mesh(comm)
+        self.layers = make_layers(self.mesh)
+        self.steps = 0
+        self._loss, self._clip, self._ignore_index = loss, clip, ignore_index
+        self._seed, self._updates = check_key(seed), 0
+        self._seconds, self._comm_stats = 0.0, CommStats()
+
+        model = self._model = Model(self.layers, self.layout)
+        model.check_fits(self.optimizer)
+        needs_scale = any(weight.dtype == np.float16 for weight in model.weights.values())
+        self.loss_scale = loss_scale or (LossScale() if needs_scale else None)
+        self._grad_scale = 1.0  # what the stored gradients are multiplied by
+        self._buckets, self._activations = Buckets(model, self.mesh, self.optimizer), Activations()
+        self._stages = {
+            index: Stage(
+                self.mesh, layers, layers is model.stages[-1], self._buckets, self._activations
+            )
+            for index, layers in enumerate(model.stages)
+            if model.schedule.owners[index] == self.mesh.coords["pp"]
+        }
+
+    def step(self, inputs: Any, targets: Any) -> StepResult:
+        """Take one optimizer step on this global batch."""
+        began, comm_before = perf_counter(), self.mesh.comm.stats()
+        self.steps += 1
+        scale = self._grad_scale = self.loss_scale.value if self.loss_scale else 1.0
+        microbatches = self._cut(inputs, targets, scale)
+
+        with np.errstate(**_EXPECT_OVERFLOW if self.loss_scale else {}):
+            # Forward and backward. Each bucket starts to sum over dp once it is complete.
+            self._buckets.zero_grad(len(microbatches))
+            losses = self._run(microbatches, training=True)
+            for bucket in self._buckets:
+                bucket.finish_sync()
+
+            # Two numbers from all ranks, so that all clip alike and skip the same steps.
+            own_norm = sum(bucket.squared_norm() for bucket in self._buckets)
+            totals = self.mesh.comm.all_reduce([_own_loss(microbatches, losses), own_norm])
+        loss, norm = float(totals[0]) / scale, math.sqrt(totals[1]) / scale
+
+        lr = self._learning_rate()
+        if math.isfinite(norm):
+            self._updates += 1
+            shrink = self._clip / norm if self._clip and norm > self._clip else 1.0
+            for bucket in self._buckets:
+                bucket.update(shrink / scale, lr, self._updates)
+        if self.loss_scale:
+            self.loss_scale = self.loss_scale.after(overflowed=not math.isfinite(norm))
+
+        seconds = perf_counter() - began
+        self._seconds += seconds
+        self._comm_stats += self.mesh.comm.stats() - comm_before
+        return StepResult(self.steps, loss, norm, lr, seconds)
+
+    def evaluate(self, inputs: Any, targets: Any) -> float:
+        """The loss on this global batch, with dropout off."""
+        microbatches = self._cut(inputs, targets, 1.0)
+        own = _own_loss(microbatches, self._run(microbatches, training=False))
+        return float(self.mesh.comm.all_reduce(own))
+
+    def predict(self, inputs: Any) -> np.ndarray:
+        """The last layer's outputs for this global batch, whole on every rank, with dropout off."""
+        microbatches = cut_inputs(inputs, self.mesh, self.layout, self._seed)
+        outputs = [y.to_dense() for y in self._run(microbatches, training=False)]
+        whole = np.concatenate(outputs) if outputs else None
+        return self.mesh.group("pp").broadcast(whole, self._model.schedule.owners[-1])
+
+    def dense_weights(self) -> dict[str, np.ndarray]:
+        """Every weight by name, whole on every rank. This gathers the model: keep it small."""
+        pp, dense = self.mesh.group("pp"), {}
+        for name, weight in self._model.weights.items():
+            root = self._model.holders(weight)[0]
+            dense[name] = pp.broadcast(weight.to_dense() if pp.rank == root else None, root)
+        return dense
+
+    def state(self) -> dict[str, dict[str, ParallelTensor]]:
+        """Copies of this rank's "weight", last "gradient" and optimizer state, each by name."""
+        names = {weight: name for name, weight in self._model.weights.items()}
+        frozen = [w for w in self._model.local_sizes(self.mesh._at) if not w.requires_grad]
+        state = {"gradient": {}, "weight": {names[w]: w.detach() * 1 for w in frozen}}
+        for bucket in self._buckets:
+            flats = {"gradient": widen(bucket.own_grad) / self._grad_scale}
+            flats |= {
+                "weight": bucket.own_weights,
+                **dict(zip(self.optimizer.state_names, bucket.state)),
+            }
+            if is_half(bucket.dtype):
+                flats["master"] = bucket.master
+            for kind, flat in flats.items():
+                tensors = zip(map(names.__getitem__, bucket.members), bucket.tensors(flat))
+                state.setdefault(kind, {}).update(tensors)
+        return state
+
+    def stats(self) -> Stats:
+        """This rank's time, traffic and memory, counted from what really ran."""
+        frozen = [w for w in self._model.local_sizes(self.mesh._at) if not w.requires_grad]
+        held = [(sum(weight.local.nbytes for weight in frozen), 0, 0)]
+        weights, gradients, state = map(sum, zip(*held, *(b.bytes_held() for b in self._buckets)))
+        memory = Memory(weights, gradients, state, self._activations.peak_bytes)
+        return Stats(self._seconds, self._comm_stats, memory, self._activations.peak_microbatches)
+
+    def _cut(self, inputs: Any, targets: Any, scale: float) -> list[Microbatch]:
+        microbatches = cut_inputs(inputs, self.mesh, self.layout, (self._seed, self.steps))
+        return list(attach_losses(microbatches, targets, self._loss, self._ignore_index, scale))
+
+    def _run(self, microbatches: list[Microbatch], training: bool) -> list[ParallelTensor]:
+        for module in self._model.modules:
+            module.training = training
+        with setting(recording, training), setting(frugal, self.layout.recompute == "selective"):
+            return execute(self._model.schedule, self._stages, self.mesh, microbatches, training)
+
+    def _learning_rate(self) -> float:
+        lr = self.optimizer.lr(self.steps) if callable(self.optimizer.lr) else self.optimizer.lr
+        if not 0 <= lr < math.inf:
+            raise UsageError(
+                f"the learning rate of step {self.steps} is {lr}; it must be 0 or more"
+            )
+        return float(lr)
+
+
+_EXPECT_OVERFLOW: Any = {"over": "ignore", "invalid": "ignore"}
+
+
+def _own_loss(microbatches: list[Microbatch], losses: list[ParallelTensor]) -> float:
+    """This rank's term of the batch's loss. Only the last stage has any losses."""
+    terms = [loss.redistribute({"dp": Partial(), "tp": Partial()}).local for loss in losses]
+    return sum((each.weight * float(term) for each, term in zip(microbatches, terms)), 0.0)
