@@ -50,7 +50,7 @@ def wide_dtype(dtype: np.dtype) -> np.dtype:
 
 
 def widen(x: Array) -> Array:
-    return x.astype(np.float32) if is_half(x.dtype) else x
+    return x.astype(np.float32) if x.itemsize == 2 and is_half(x.dtype) else x
 
 
 def as_matrix(x: Array, row_dims: int = -1) -> Array:

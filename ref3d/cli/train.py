@@ -22,7 +22,7 @@ from ref3d.training.text import read_corpus
 
 
 def add_flags(parser: argparse.ArgumentParser) -> None:
-    add_run_flags(parser, steps=300, dtype="float32")
+    add_run_flags(parser, steps=200, dtype="float32")
     add = adder(parser, "output")
     add("--metrics", None, "write each step's figures as JSON Lines", type=str, metavar="FILE")
     add("--eval-every", 500, "steps between validations; the last step always has one")

@@ -121,11 +121,13 @@ class Algorithm:
 
     def all_reduce(self, link: Link, x: Array, op: str, out: Array) -> Task[None]:
         if self.name == "direct":
-            return direct.all_reduce(link, x, op, out)
+            return (yield from direct.all_reduce(link, x, op, out))
+        yield from link.agree()
         out[...] = x
         if self.node_size:
-            return hierarchical_all_reduce(link, out, op, self.node_size)
-        return (ring_all_reduce if self.name == "ring" else tree_all_reduce)(link, out, op)
+            yield from hierarchical_all_reduce(link, out, op, self.node_size)
+        else:
+            yield from (ring_all_reduce if self.name == "ring" else tree_all_reduce)(link, out, op)
 
     def reduce_scatter(self, link: Link, pieces: list[Array], op: str, out: Array) -> Task[None]:
         function = ring_reduce_scatter if self.name == "ring" else direct.reduce_scatter

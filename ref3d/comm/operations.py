@@ -52,7 +52,7 @@ def _conclude(total: Array, op: str, ranks: int) -> Array:
 
 
 def all_reduce(link: Link, algorithm: Algorithm, x: Array, op: str, out: Array) -> Task[Array]:
-    yield from link.agree()
+    link.announce()
     result = _room(namespace(x), x.shape, x.dtype, out, x)
     terms = _prepare(x, op, link.size).reshape(x.size)
     yield from algorithm.all_reduce(link, terms, op, result.reshape(x.size))
@@ -62,7 +62,7 @@ def all_reduce(link: Link, algorithm: Algorithm, x: Array, op: str, out: Array) 
 def reduce_scatter(
     link: Link, algorithm: Algorithm, x: Array, dim: int, sizes: Sequence[int], op: str, out: Array
 ) -> Task[Array]:
-    yield from link.agree()
+    link.announce()
     pieces = cut(_prepare(x, op, link.size), dim, sizes)
     result = _room(namespace(x), pieces[link.rank].shape, x.dtype, out, x)
     yield from algorithm.reduce_scatter(link, pieces, op, result)

@@ -12,18 +12,31 @@ The names are those of PyTorch's DTensor.
 
 from collections.abc import Iterable
 from dataclasses import dataclass
-from typing import TypeAlias
+from typing import Any, Self, TypeAlias
 
 from ref3d.errors import OutOfRangeError, UsageTypeError, whole_number
 
 
-@dataclass(frozen=True)
-class Replicate:
+class _Constant:
+    """A placement with nothing to vary. There is one of each, which makes comparing them quick."""
+
+    __slots__ = ()
+
+    def __new__(cls) -> Self:
+        return _constants.get(cls) or _constants.setdefault(cls, super().__new__(cls))
+
+    def __repr__(self) -> str:
+        return f"{type(self).__name__}()"
+
+
+_constants: dict[type, Any] = {}
+
+
+class Replicate(_Constant):
     """Every rank on the axis holds the same values."""
 
 
-@dataclass(frozen=True)
-class Partial:
+class Partial(_Constant):
     """Every rank on the axis holds one term of a sum that is still to be taken."""
 
 

@@ -16,7 +16,7 @@ A rule names an op's dims as einsum does. On each mesh axis, "m k, k n -> m n" a
 import math
 from dataclasses import dataclass
 from functools import lru_cache
-from typing import TypeAlias
+from typing import NamedTuple, TypeAlias
 
 from ref3d.errors import UsageError
 from ref3d.layout.placements import Partial, Placement, Replicate, Shard
@@ -26,8 +26,7 @@ Labels: TypeAlias = tuple[str, ...]
 UNKNOWN = -1  # the length of a result's dim that no operand has: the kernel decides it
 
 
-@dataclass(frozen=True)
-class Rule:
+class Rule(NamedTuple):
     """`dims` is the einsum-like text; the rest list dims, or operands, separated by spaces.
 
     A dim of the result may be split unless it is `whole`. A dim that the result lacks may be

@@ -9,9 +9,9 @@ Axes that shard the same dim nest in mesh order. Ten rows on dp=2 and then tp=2:
 import itertools
 import math
 from collections.abc import Iterable, Mapping
-from dataclasses import dataclass, field
 from functools import lru_cache
-from typing import Any, TypeAlias
+from typing import Any, ClassVar, TypeAlias
+from weakref import WeakValueDictionary
 
 from ref3d.arrays import Shape
 from ref3d.errors import UsageError, UsageTypeError
@@ -47,24 +47,23 @@ def format_slices(slices: Slices) -> str:
     return "[" + ", ".join(f"{piece.start}:{piece.stop}" for piece in slices) + "]"
 
 
-@dataclass(frozen=True)
 class Sharding:
-    """How one tensor lies on a mesh. `Sharding.of` checks and normalises; this class does not."""
+    """How one tensor lies on a mesh. `Sharding.of` checks and normalises; this class does not.
+
+    Equal shardings are one object, since every op looks its operands' up in a cache.
+    """
 
     shape: Shape
     axes: Axes
     placements: tuple[Placement, ...]
-    _hash: int = field(init=False, repr=False, compare=False)
+    _existing: ClassVar[WeakValueDictionary[Any, "Sharding"]] = WeakValueDictionary()
 
-    def __post_init__(self) -> None:
-        # Every op looks its operands' shardings up in a cache, so the hash is taken only once.
-        object.__setattr__(self, "_hash", hash((self.shape, self.axes, self.placements)))
-
-    def __hash__(self) -> int:
-        return self._hash
+    def __new__(cls, shape: Shape, axes: Axes, placements: tuple[Placement, ...]) -> "Sharding":
+        new = super().__new__(cls)
+        new.shape, new.axes, new.placements = shape, axes, placements
+        return cls._existing.setdefault((shape, axes, placements), new)
 
     def __reduce__(self) -> tuple[Any, ...]:
-        # Strings hash differently in another process.
         return Sharding, (self.shape, self.axes, self.placements)
 
     @staticmethod
@@ -81,7 +80,11 @@ class Sharding:
 
     def updated(self, placements: Mapping[str, Placement]) -> "Sharding":
         """Change some axes. The others keep their placements."""
-        return _updated(self, tuple(check_placements(self.axes, placements).items()))
+        try:
+            return _updated(self, tuple(placements.items()))
+        except (AttributeError, TypeError):  # not even a mapping of hashable values: say why
+            check_placements(self.axes, placements)
+            raise
 
     def splitters(self, dim: int) -> tuple[int, ...]:
         """The indices of the axes that shard `dim`, outermost first."""
@@ -108,7 +111,7 @@ class Sharding:
     def numel(self) -> int:
         return math.prod(self.shape)
 
-    def __str__(self) -> str:
+    def __repr__(self) -> str:
         return f"{self.shape} {self.by_axis()}"
 
 
@@ -186,7 +189,7 @@ def normalised(shape: Shape, axes: Axes, placements: tuple[Placement, ...]) -> S
 
 @lru_cache(maxsize=16384)
 def _updated(old: Sharding, changes: tuple[tuple[str, Placement], ...]) -> Sharding:
-    new = dict(changes)
+    new = check_placements(old.axes, dict(changes))
     recut: set[int] = set()  # dims whose outer pieces change, so that inner sizes no longer fit
     placements = []
     for name, before in old.by_axis().items():

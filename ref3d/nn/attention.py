@@ -10,7 +10,7 @@ from typing import Any
 
 import numpy as np
 
-from ref3d.arrays import Array, namespace
+from ref3d.arrays import CACHE_BLOCK, Array, namespace
 from ref3d.errors import UsageError, whole_number
 from ref3d.nn.dropout import Dropout
 from ref3d.nn.linear import ColumnParallelLinear, RowParallelLinear, same_cut
@@ -24,13 +24,18 @@ from ref3d.tensor.random import Field, Key
 TILE = 64
 
 
-Tile = tuple[int, slice, slice]  # a sequence, some of its queries, and the keys that they see
+Tile = tuple[slice, slice, slice]  # some sequences, some of their queries, and the keys they see
 
 
 def _tiles(qkv: Array) -> list[Tile]:
-    batch, seq = qkv.shape[:2]
-    spans = [(start, min(seq, start + TILE)) for start in range(0, seq, TILE)]
-    return [(row, slice(start, end), slice(0, end)) for row in range(batch) for start, end in spans]
+    batch, seq, heads = qkv.shape[:3]
+    rows = max(1, 2 * CACHE_BLOCK // max(1, heads * seq * min(seq, TILE)))
+    return [
+        (slice(row, min(batch, row + rows)), slice(start, end), slice(0, end))
+        for row in range(0, batch, rows)
+        for start in range(0, seq, TILE)
+        for end in [min(seq, start + TILE)]
+    ]
 
 
 def _by_head(qkv: Array) -> Array:
@@ -39,15 +44,15 @@ def _by_head(qkv: Array) -> Array:
 
 
 def _probabilities(qkv: Array) -> Iterator[Array]:
-    """Each tile's softmax(q kᵀ / √d), as [heads keys queries]: NumPy is faster across rows."""
+    """Each tile's softmax(q kᵀ / √d), as [batch heads keys queries], which is faster."""
     xp, (q, k, _) = namespace(qkv), _by_head(qkv)
     future = xp.tril(xp.full((TILE, TILE), -np.inf, qkv.dtype), -1)
     ones = xp.ones((1, qkv.shape[1]), qkv.dtype)
-    for row, queries, keys in _tiles(qkv):
+    for rows, queries, keys in _tiles(qkv):
         count = queries.stop - queries.start
-        p = k[row, :, keys] @ (q[row, :, queries] * qkv.shape[4] ** -0.5).swapaxes(1, 2)
-        p[:, queries] += future[:count, :count]
-        p -= p.max(1, keepdims=True)
+        p = k[rows, :, keys] @ (q[rows, :, queries] * qkv.shape[4] ** -0.5).mT
+        p[:, :, queries] += future[:count, :count]
+        p -= p.max(2, keepdims=True)
         xp.exp(p, out=p)
         p *= 1 / (ones[:, keys] @ p)
         yield p
@@ -56,10 +61,10 @@ def _probabilities(qkv: Array) -> Iterator[Array]:
 def _masks(qkv: Array, drop: float, key: Key, start: int, ctx: Context) -> Iterator[Array]:
     """Each tile's dropout mask: its part of one global array [batch heads keys queries]."""
     (batch, seq, heads, _, _), held = ctx.shape("qkv"), ctx.slices("qkv")
-    for row, queries, keys in _tiles(qkv):
-        where = slice(held[0].start + row, held[0].start + row + 1), held[2], keys, queries
+    for rows, queries, keys in _tiles(qkv):
+        where = slice(held[0].start + rows.start, held[0].start + rows.stop), held[2], keys, queries
         field = Field(key, (batch, heads, seq, seq), where, start)
-        yield field.keep(namespace(qkv), drop)[0] if drop else None
+        yield field.keep(namespace(qkv), drop) if drop else None
 
 
 @custom_op("batch seq heads three d -> batch seq heads d", whole="seq d")
@@ -71,9 +76,9 @@ def attend(
     out = xp.empty(qkv.shape[:3] + qkv.shape[4:], qkv.dtype)
     kept = []
     fresh = zip(_probabilities(qkv), _masks(qkv, drop, key, start, ctx))
-    for (row, queries, keys), (p, keep) in zip(_tiles(qkv), fresh):
+    for (rows, queries, keys), (p, keep) in zip(_tiles(qkv), fresh):
         weights = p if keep is None else p * keep / (1 - drop)
-        xp.matmul(weights.swapaxes(1, 2), v[row, :, keys], out=out[row, queries].swapaxes(0, 1))
+        xp.matmul(weights.mT, v[rows, :, keys], out=out[rows, queries].swapaxes(1, 2))
         if ctx.recording and not ctx.frugal:
             kept.append([p, keep])
     return out, {"kept": kept}
@@ -86,15 +91,15 @@ def _(g: Array, qkv: Array, kept: Any, drop: float, key: Key, start: int, ctx: C
     grad, ones = xp.zeros(qkv.shape, g.dtype), xp.ones((1, qkv.shape[1]), g.dtype)
     (q, k, v), (dq, dk, dv) = _by_head(qkv), _by_head(grad)
     kept = kept or zip(_probabilities(qkv), _masks(qkv, drop, key, start, ctx))
-    for (row, queries, keys), (p, keep) in zip(_tiles(qkv), kept):
-        dout = g[row, queries].swapaxes(0, 1)
+    for (rows, queries, keys), (p, keep) in zip(_tiles(qkv), kept):
+        dout = g[rows, queries].swapaxes(1, 2)
         weights = p if keep is None else p * keep / (1 - drop)
-        dv[row, :, keys] += weights @ dout
-        ds = v[row, :, keys] @ (dout * qkv.shape[4] ** -0.5).swapaxes(1, 2)
+        dv[rows, :, keys] += weights @ dout
+        ds = v[rows, :, keys] @ (dout * qkv.shape[4] ** -0.5).mT
         ds *= weights
         ds -= p * (ones[:, keys] @ ds)
-        xp.matmul(ds.swapaxes(1, 2), k[row, :, keys], out=dq[row, :, queries])
-        dk[row, :, keys] += ds @ q[row, :, queries]
+        xp.matmul(ds.mT, k[rows, :, keys], out=dq[rows, :, queries])
+        dk[rows, :, keys] += ds @ q[rows, :, queries]
     return grad
 
 

@@ -18,7 +18,7 @@ import contextlib
 import inspect
 from collections.abc import Callable, Sequence
 from contextvars import ContextVar
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from functools import partial
 from typing import TYPE_CHECKING, Any, TypeVar
 
@@ -56,7 +56,11 @@ class Context:
     _names: tuple[str, ...]
     _plan: Plan
     recording: bool  # whether backward may follow
-    frugal: bool  # whether to recompute large, cheap values in backward rather than keep them
+
+    @property
+    def frugal(self) -> bool:
+        """Whether to compute large, cheap values again in backward, rather than keep them."""
+        return frugal.get()
 
     @property
     def comm(self) -> Communicator:
@@ -118,66 +122,73 @@ class Op:
         self, rule: Rule | Plan, operands: Sequence[Any], options: dict[str, Any]
     ) -> ParallelTensor:
         """Run under this rule, or under a finished plan."""
-        mesh, inputs = self._on_one_mesh(operands)
-        held = [x for x in inputs if isinstance(x, tensors.ParallelTensor)]
-        plan = rule if isinstance(rule, Plan) else self._plan(rule, inputs, held)
-        inputs = [self._fit(*each) for each in zip(self._operands, inputs, plan.operands)]
-        records = recording.get() and any(x._origin for x in held)
-        context = Context(mesh, self._operands, plan, records, frugal.get())
+        inputs, held = self._on_one_mesh(operands)
+        mesh, origins = held[0].mesh, [getattr(x, "_origin", None) for x in inputs]
+        shardings = tuple([getattr(x, "_sharding", None) for x in inputs])
+        plan = rule if isinstance(rule, Plan) else self._plan(rule, shardings, held)
+        if plan.operands != shardings:
+            inputs = list(map(self._fit, self._operands, inputs, plan.operands))
+        context = Context(mesh, self._operands, plan, any(origins) and recording.get())
 
-        extra = {"ctx": context} if self._takes_context else {}
-        out = self._kernel(*map(_load, inputs), **options, **extra)
+        arrays = [x if of is None else widen(x.local) for x, of in zip(inputs, shardings)]
+        if self._takes_context:
+            options = options | {"ctx": context}
+        out = self._kernel(*arrays, **options)
         out, extras = out if isinstance(out, tuple) else (out, {})
         out = mesh.xp.asarray(out)
-        if any(is_half(x.dtype) for x in held) and "dtype" not in options:
+        if out.itemsize == 4 and "dtype" not in options and _all_half(held):
             out, extras = _narrow_again(out, extras, held)
         result = self._result_sharding(plan, out.shape, mesh)
 
         node = None
-        if records and is_float(out.dtype):
-            values = self._defaults | options | dict(zip(self._operands, inputs))
-            values |= extras | {"out": out, "ctx": context}
+        if context.recording and is_float(out.dtype):
+            values = {**self._defaults, **options, **extras, "out": out, "ctx": context}
+            values.update(zip(self._operands, inputs))
             edges = [
                 self._edge(name, x, result, values)
-                for name, x in zip(self._operands, inputs)
-                if getattr(x, "_origin", None)
+                for name, x, origin in zip(self._operands, inputs, origins)
+                if origin
             ]
             is_view = len(held) == 1 and (isinstance(rule, Plan) or bool(rule.linear))
             node = Node(result, edges, is_weight=is_view and edges[0].source.is_weight)
         return tensors.ParallelTensor._wrap(out, mesh, result, node)
 
-    def _on_one_mesh(self, operands: Sequence[Any]) -> tuple[Mesh, list[Any]]:
-        """Plain arrays become replicated tensors. Python's scalars, and None, stay as they are."""
-        meshes = [x.mesh for x in operands if isinstance(x, tensors.ParallelTensor)]
-        if len(operands) != len(self._operands) or not meshes:
+    def _on_one_mesh(self, operands: Sequence[Any]) -> tuple[Sequence[Any], list[ParallelTensor]]:
+        """All operands, and those that are tensors. A plain array becomes a replicated one."""
+        tensor = tensors.ParallelTensor
+        held = [x for x in operands if isinstance(x, tensor)]
+        if len(operands) != len(self._operands) or not held:
             raise UsageTypeError(
                 f"{self.name} takes the operands ({', '.join(self._operands)}), of which at least "
                 f"one is a ParallelTensor, not ({', '.join(type(x).__name__ for x in operands)})"
             )
-        mesh = meshes[0]
-        if foreign := [each for each in meshes if each is not mesh and not each._same_as(mesh)]:
-            raise UsageError(
-                f"{self.name} got tensors on two meshes, {mesh} and {foreign[0]}; "
-                "pass one mesh to both when you make them"
-            )
-        return mesh, [
-            x
-            if isinstance(x, tensors.ParallelTensor) or type(x) in _SCALARS
-            else tensors.ParallelTensor.from_dense(x, mesh)
+        mesh = held[0].mesh
+        for x in held:
+            if x.mesh is not mesh and not x.mesh._same_as(mesh):
+                raise UsageError(
+                    f"{self.name} got tensors on two meshes, {mesh} and {x.mesh}; "
+                    "pass one mesh to both when you make them"
+                )
+        if len(held) == len(operands):
+            return operands, held
+        inputs = [
+            x if isinstance(x, tensor) or type(x) in _SCALARS else tensor.from_dense(x, mesh)
             for x in operands
         ]
+        return inputs, [x for x in inputs if isinstance(x, tensor)]
 
-    def _plan(self, rule: Rule, inputs: list[Any], held: list[ParallelTensor]) -> Plan:
-        shardings = tuple(getattr(x, "_sharding", None) for x in inputs)
+    def _plan(
+        self, rule: Rule, shardings: tuple[Sharding | None, ...], held: list[ParallelTensor]
+    ) -> Plan:
         # Terms of bools and small integers wrap around, which a wider result would not show.
-        keep_sums = all(x.dtype.kind not in "biu" or x.dtype.itemsize == 8 for x in held)
+        wrapping = [x for x in held if x.dtype.kind in "biu" and x.dtype.itemsize < 8]
         try:
-            return rules.plan(rule, self._operands, shardings, keep_sums)
+            return rules.plan(rule, self._operands, shardings, not wrapping)
         except UsageError as error:
             raise UsageError(f"{self.name}: {error}") from None
 
     def _fit(self, name: str, x: Any, needed: Sharding | None) -> Any:
-        if needed is None or x._sharding is needed or x._sharding == needed:
+        if needed is None or x._sharding is needed:
             return x
         moves = [move for move in route(x._sharding, needed) if move.communicates]
         if moves and _explicit.get():
@@ -194,7 +205,7 @@ class Op:
         result = plan.result
         if UNKNOWN in result.shape and len(local_shape) == len(result.shape):
             shape = tuple(n if old == UNKNOWN else old for old, n in zip(result.shape, local_shape))
-            result = replace(result, shape=shape)
+            result = Sharding(shape, result.axes, result.placements)
         if local_shape != result.local_shape(mesh._at):
             raise UsageError(
                 f"the kernel of {self.name} returned shape {local_shape}, but its rule gives "
@@ -209,15 +220,16 @@ class Op:
                 f"add one with @{self.name}.gradient({name!r}), or detach the operand"
             )
         function, needs = self._gradients[name]
-        if missing := [need for need in needs if need not in values]:
+        try:
+            saved = {need: values[need] for need in needs}
+        except KeyError as missing:
             raise UsageError(
-                f"the gradient of {self.name} asks for {missing[0]!r}; it can name "
+                f"the gradient of {self.name} asks for {missing}; it can name "
                 f"{', '.join(values)}, or an extra that the kernel returns"
-            )
+            ) from None
         assert x._origin is not None
         shape = x._sharding.local_shape(x.mesh._at)
         call = partial(self._differentiate, function, shape, x.dtype)
-        saved = {need: values[need] for need in needs}
         return Edge(x._origin, gradient_sharding(x._sharding, result), call, saved)
 
     def _differentiate(
@@ -248,14 +260,18 @@ def _load(value: Any) -> Any:
     return widen(value) if hasattr(value, "flags") else value
 
 
+def _all_half(operands: list[ParallelTensor]) -> bool:
+    if operands[0].dtype == np.float32:
+        return False
+    floats = {x.dtype for x in operands if is_float(x.dtype)}
+    return len(floats) == 1 and is_half(floats.pop())
+
+
 def _narrow_again(
     out: Array, extras: dict[str, Any], operands: list[ParallelTensor]
 ) -> tuple[Array, dict[str, Any]]:
     """Kernels compute in float32. If all float operands have 16 bits, so does what is kept."""
-    floats = {x.dtype for x in operands if is_float(x.dtype)}
-    if len(floats) > 1:
-        return out, extras
-    half = floats.pop()
+    half = next(x.dtype for x in operands if is_half(x.dtype))
 
     def narrow(value: Any) -> Any:
         if type(value) is list:

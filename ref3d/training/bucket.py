@@ -66,8 +66,9 @@ class Bucket:
         self.own_weights = flat[self.own].copy() if zero == 3 else flat[self.own]
         self.master = widen(self.own_weights)  # the same array, unless the weights have 16 bits
         self.state = [mesh.xp.zeros_like(self.master) for _ in optimizer.state_names]
-        self.grad: Array = None if zero >= 2 else mesh.xp.zeros(self.size, self.dtype)
-        self.own_grad = mesh.xp.zeros_like(self.own_weights) if zero >= 2 else self.grad[self.own]
+        whole: Array = None if zero >= 2 else mesh.xp.zeros(self.size, self.dtype)
+        self.grad: Array = whole
+        self.own_grad = mesh.xp.zeros_like(self.own_weights) if whole is None else whole[self.own]
         self._syncing: Handle[Array] | None = None
         self.release()
 

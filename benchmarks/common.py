@@ -1,0 +1,26 @@
+"""The models that the benchmarks share, and how they report."""
+
+import platform
+import statistics
+from pathlib import Path
+
+from ref3d.models import GPTConfig
+
+# Each with its batch size.
+MODELS = {
+    "small": (GPTConfig(layers=4, heads=4, width=128, seq_len=64), 12),
+    "medium": (GPTConfig(layers=4, heads=6, width=384, seq_len=256), 16),
+}
+
+
+def spread(values, form=",.0f"):
+    """The median, then the lowest and the highest."""
+    return f"{statistics.median(values):{form}} ({min(values):{form}} to {max(values):{form}})"
+
+
+def machine():
+    info = Path("/proc/cpuinfo")
+    lines = info.read_text().splitlines() if info.exists() else []
+    names = [line.partition(": ")[2] for line in lines if line.startswith("model name")]
+    cpu = f"{len(names)} × {names[0]}" if names else platform.machine()
+    return f"{cpu}, Python {platform.python_version()}"
