@@ -22,7 +22,13 @@ def rate(check, round_number):
     count = 0
 
     @seed(round_number)
-    @settings(max_examples=EXAMPLES, deadline=None, database=None, phases=[Phase.generate], suppress_health_check=list(HealthCheck))
+    @settings(
+        max_examples=EXAMPLES,
+        deadline=None,
+        database=None,
+        phases=[Phase.generate],
+        suppress_health_check=list(HealthCheck),
+    )
     @given(st.data(), st.tuples(*[st.integers(1, 5)] * 3))
     def examples(data, sizes):
         nonlocal count

@@ -25,7 +25,11 @@ def race(comm, config, batch_size, steps):
 
     torch.set_num_threads(1)
     ours = Trainer(
-        comm, lambda mesh: GPT(mesh, config).layers, ref3d.nn.cross_entropy, optimizer=AdamW(), clip=1
+        comm,
+        lambda mesh: GPT(mesh, config).layers,
+        ref3d.nn.cross_entropy,
+        optimizer=AdamW(),
+        clip=1,
     )
     peer = TorchTrainer(ours.dense_weights(), config)
     rng, seconds = np.random.default_rng(0), []
@@ -45,7 +49,9 @@ if __name__ == "__main__":
     os.environ["OMP_NUM_THREADS"] = "1"
     print(f"{machine()}; tokens per second, as median (lowest to highest)")
     for name, (config, batch_size) in MODELS.items():
-        [(ours, peer)] = ref3d.launch(race, 1, args=(config, batch_size, STEPS[name]), backend="shm")
+        [(ours, peer)] = ref3d.launch(
+            race, 1, args=(config, batch_size, STEPS[name]), backend="shm"
+        )
         tokens = batch_size * config.seq_len
         print(f"{name:7} ref3d {spread(tokens / ours)}   PyTorch {spread(tokens / peer)}", end="")
         print(f"   ratio {spread(peer / ours, '.2f')}")

@@ -2,6 +2,7 @@
 
 import argparse
 import contextlib
+import contextvars
 import logging
 from collections import deque
 from collections.abc import Callable, Iterator
@@ -85,7 +86,10 @@ def _following(job: Run, write: Callable[[str], None]) -> Iterator[dict[str, Any
 
     class Follower(logging.Handler):
         def emit(self, record: logging.LogRecord) -> None:
-            metrics = vars(record)["metrics"]
+            # On `threads` this runs inside rank 0, where our output would get that rank's label.
+            contextvars.Context().run(self.show, vars(record)["metrics"])
+
+        def show(self, metrics: dict[str, Any]) -> None:
             write(to_json(metrics) + "\n")
             last.update(metrics)
             recent.append(metrics["seconds"])

@@ -42,14 +42,16 @@ def find_deadlock(
 def timed_out(
     seconds: float, size: int, asleep: Mapping[int, list[Wait]], returned: Collection[int]
 ) -> LaunchTimeoutError:
-    rows = {
-        rank: _describe(asleep[rank][0]) if rank in asleep else "is still running"
-        for rank in range(size)
-        if rank not in returned
-    }
     return LaunchTimeoutError(
-        f"timeout: the ranks did not finish within {seconds:g} s.\n{rank_table(rows)}\n"
+        f"timeout: the ranks did not finish within {seconds:g} s.\n"
+        f"{whereabouts([rank for rank in range(size) if rank not in returned], asleep)}\n"
         "If they are only slow, give launch a longer timeout, or None."
+    )
+
+
+def whereabouts(ranks: Collection[int], asleep: Mapping[int, list[Wait]]) -> str:
+    return rank_table(
+        {r: _describe(asleep[r][0]) if r in asleep else "is still running" for r in ranks}
     )
 
 

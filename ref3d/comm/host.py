@@ -7,49 +7,28 @@ to be installed in the parent of forked processes: that is this one.
 
 import contextlib
 import faulthandler
-import linecache
 import logging
-import mmap
 import multiprocessing
 import os
 import pickle
 import resource
-import signal
 import sys
 import tempfile
 import threading
-import time
 import warnings
 from collections.abc import Callable
-from multiprocessing.connection import Connection, wait
+from multiprocessing.connection import Connection
 from typing import IO, Any
 
 import cloudpickle
 import multiprocessing_logging
 
-from ref3d.arrays import as_dtype
-from ref3d.comm import output
-from ref3d.comm.deadlock import find_deadlock, timed_out
+from ref3d.comm import output, parcel
 from ref3d.comm.job import Job
 from ref3d.comm.processes import cores
-from ref3d.comm.shm import Inbox, ShmTransport, sleepers
-from ref3d.errors import RankError, Ref3dError, UsageError, UsageTypeError
-
-WATCH_SECONDS = 0.2
-
-
-class Upstream:
-    """The sending end of a pipe that several threads write to."""
-
-    def __init__(self, connection: Connection) -> None:
-        self.connection, self._lock = connection, threading.Lock()
-
-    def send(self, *message: Any) -> None:
-        self.relay(pickle.dumps(message))
-
-    def relay(self, pickled: bytes) -> None:
-        with self._lock, contextlib.suppress(OSError):  # if the reader is gone, so will we be soon
-            self.connection.send_bytes(pickled)
+from ref3d.comm.shm import Inbox, ShmTransport
+from ref3d.comm.watch import Upstream, Watch
+from ref3d.errors import Ref3dError, UsageError, UsageTypeError
 
 
 class LogRelay(logging.Handler):
@@ -80,37 +59,12 @@ def main() -> None:
     # The only other thread is the log reader, whose locks no rank uses.
     warnings.filterwarnings("ignore", ".*fork.*", DeprecationWarning)
     try:
-        job = _receive_job(caller.connection)
-        _host(job, caller)
+        _host(parcel.receive(caller.connection), caller)
     except Ref3dError as error:
         caller.send("error", error, b"")
     except EOFError:
         pass  # the caller has gone
     os._exit(0)
-
-
-def _receive_job(channel: Connection) -> Job:
-    levels, sources, sys.argv, parcel, sizes = channel.recv()
-    for name, level in levels.items():
-        logging.getLogger(name).setLevel(level)
-    linecache.cache.update(sources)
-    shared = [memoryview(mmap.mmap(-1, size)) for size in sizes]
-    for view in shared:
-        filled = 0
-        while filled < len(view):
-            filled += channel.recv_bytes_into(view[filled:])
-    if b"bfloat16" in parcel:
-        as_dtype("bfloat16")  # slow to load, so do it once rather than in every rank
-    os.environ["REF3D_UNPACKING"] = "1"  # makes a `launch` in an imported module an error
-    try:
-        return pickle.loads(parcel, buffers=[view.toreadonly() for view in shared])
-    except Exception as error:
-        raise UsageTypeError(
-            f"the ranks cannot unpickle the function and its arguments ({error}); what they "
-            "refer to must be importable, or be defined in the launching script"
-        ) from None
-    finally:
-        del os.environ["REF3D_UNPACKING"]
 
 
 def _host(job: Job, caller: Upstream) -> None:
@@ -134,7 +88,7 @@ def _host(job: Job, caller: Upstream) -> None:
                 process.start()
                 ranks[reader] = process
                 writer.close()
-            last_word = _watch(job, caller, ranks, inboxes, crashes)
+            failure = Watch(job, caller, ranks, inboxes, crashes).run()
         except OSError as error:
             raise UsageError(
                 f"cannot start {job.world_size} ranks: {error}; use fewer, or backend='threads'"
@@ -144,64 +98,8 @@ def _host(job: Job, caller: Upstream) -> None:
                 process.kill()
             for process in ranks.values():
                 process.join()
-    logs.drain(patience=60 if last_word == ("end",) else 0.5)  # a killed rank may hold its lock
-    caller.send(*last_word)
-
-
-def _watch(
-    job: Job,
-    caller: Upstream,
-    ranks: dict[Connection, multiprocessing.Process],
-    inboxes: list[Inbox],
-    crashes: IO[str],
-) -> tuple[Any, ...]:
-    """Relay the ranks' messages until the run is over, and return the message that says how."""
-    listening = {reader: rank for rank, reader in enumerate(ranks)}
-    returned: set[int] = set()
-    began = looked = time.monotonic()
-    while listening:
-        ready = wait([caller.connection, *listening], WATCH_SECONDS)
-        if caller.connection in ready:
-            raise EOFError
-        for reader, rank in list(listening.items()):
-            # A process that the rank has started may keep its pipe open after it has died.
-            if reader not in ready and (ready or ranks[reader].is_alive() or reader.poll()):
-                continue
-            try:
-                if not reader.poll():
-                    raise EOFError
-                message = reader.recv()
-            except (EOFError, OSError):
-                return "error", _death(rank, ranks[reader], crashes), b""
-            if message[0] == "error":
-                return message
-            caller.send(*message)
-            if message[0] == "result":
-                returned.add(listening.pop(reader))
-        if (now := time.monotonic()) - looked >= WATCH_SECONDS and listening:
-            looked, asleep = now, sleepers(inboxes)
-            error: Ref3dError | None = find_deadlock(asleep, returned)
-            if not error and job.timeout is not None and now - began > job.timeout:
-                error = timed_out(job.timeout, job.world_size, asleep, returned)
-            if error:
-                for reader in listening:  # what they printed before they got stuck
-                    while reader.poll() and (message := reader.recv())[0] == "print":
-                        caller.send(*message)
-                return "error", error, b""
-    return ("end",)
-
-
-def _death(rank: int, process: multiprocessing.Process, crashes: IO[str]) -> RankError:
-    process.join(2)
-    code = process.exitcode or 0
-    if code >= 0:
-        return RankError(rank, f"exited with code {code} before its function had returned")
-    names = {member.value: member.name for member in signal.Signals}
-    what = f"was killed by signal {-code} ({names.get(-code, 'unnamed')})"
-    if -code == signal.SIGKILL:
-        what += "; unless someone killed it, the system ran out of memory"
-    crashes.seek(0)
-    return RankError(rank, what, crashes.read().partition("\nExtension modules")[0])
+    logs.drain(patience=0.5 if failure else 60)  # a killed rank may hold the queue's lock
+    caller.send(*failure or ["end"])
 
 
 def _rank(
@@ -223,7 +121,7 @@ def _rank(
     message: tuple[Any, ...]
     try:
         with output.labelling(), output.as_rank(rank, lambda *line: host.send("print", *line)):
-            message = "result", rank, _pickle_result(rank, job.run_rank(transport))
+            message = "result", rank, _pickle_result(job, rank, job.run_rank(transport))
     except Ref3dError as error:
         message = "error", error, b""
         with contextlib.suppress(Exception):
@@ -234,12 +132,12 @@ def _rank(
     os._exit(0)
 
 
-def _pickle_result(rank: int, result: Any) -> bytes:
+def _pickle_result(job: Job, rank: int, result: Any) -> bytes:
     try:
         return cloudpickle.dumps(result)
     except Exception as error:
         raise UsageTypeError(
-            f"cannot pickle the result of rank {rank} to send it back: {error}. "
+            f"cannot pickle the result of rank {rank}, from {job.describe()}: {error}. "
             "Return arrays and plain values"
         ) from None
 
@@ -261,6 +159,12 @@ def _adopt_logging() -> Callable[[], None]:
         handler.queue.close()
         handler.queue.join_thread()
 
+    def configure(**settings: Any) -> None:
+        """`basicConfig` does nothing once there is a handler, and the user knows of none."""
+        logging.root.removeHandler(handler)
+        basic_config(**settings)
+
+    basic_config, vars(logging)["basicConfig"] = logging.basicConfig, configure
     standard = vars(logging.makeLogRecord({})).keys()
     handler.addFilter(make_picklable)
     return flush

@@ -10,6 +10,9 @@ from ref3d.comm.endpoint import Endpoint
 from ref3d.comm.transport import Transport
 from ref3d.errors import MismatchError, RankError, Ref3dError
 
+# Set while a job is being unpickled, when a `launch` would start processes without end.
+UNPACKING = "REF3D_UNPACKING"
+
 
 @dataclass(frozen=True)
 class Job:
@@ -20,6 +23,11 @@ class Job:
     args: tuple[Any, ...] = ()
     timeout: float | None = None
     order_seed: int | None = None
+
+    def describe(self) -> str:
+        """The function's name, and where it is defined."""
+        name, code = getattr(self.fn, "__qualname__", self.fn), getattr(self.fn, "__code__", None)
+        return f"{name} ({code.co_filename}:{code.co_firstlineno})" if code else str(name)
 
     def run_rank(self, transport: Transport) -> Any:
         """Run one rank over `transport`. Whatever it raises comes out as a `Ref3dError`."""

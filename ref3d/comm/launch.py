@@ -6,7 +6,7 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 from ref3d.comm import threads
-from ref3d.comm.job import Job
+from ref3d.comm.job import UNPACKING, Job
 from ref3d.comm.transport import T
 from ref3d.errors import UsageError, UsageTypeError, check_choice, check_number, whole_number
 
@@ -44,7 +44,7 @@ def launch(
         check_number("timeout", timeout)
     if order_seed is not None and backend != "threads":
         raise UsageError(f"only backend='threads' has an order of ranks to seed, not {backend!r}")
-    if "REF3D_UNPACKING" in os.environ:
+    if UNPACKING in os.environ:
         raise UsageError(
             "a module that the ranks import calls launch while it is being imported; "
             "put that call in a function, or under `if __name__ == '__main__':`"

@@ -13,13 +13,13 @@ class LabelledLines:
     """Collects one rank's text, and passes it on in whole lines."""
 
     def __init__(self, rank: int, emit: Callable[[str], object]) -> None:
-        self.label, self._emit = f"[rank {rank}] ", emit
+        self.label, self.emit = f"[rank {rank}] ", emit
         self._unfinished = ""
 
     def write(self, text: str) -> None:
         *lines, self._unfinished = (self._unfinished + text).split("\n")
         if lines:
-            self._emit("".join(f"{self.label}{line}\n" for line in lines))
+            self.emit("".join(f"{self.label}{line}\n" for line in lines))
 
     def close(self) -> None:
         if self._unfinished:
@@ -38,10 +38,13 @@ class _Switch:
 
     def write(self, text: str) -> int:
         streams = _rank_streams.get()
-        # A debugger's prompt ends no line, and a log record has its label already.
-        if streams is None or sys._getframe(1).f_globals.get("__name__") in _UNLABELLED:
+        if streams is None:
             return self.original.write(text)
-        streams[self._name].write(text)
+        # A debugger's prompt ends no line, and a log record has its label already.
+        if sys._getframe(1).f_globals.get("__name__") in ("cmd", "pdb", "logging"):
+            streams[self._name].emit(text)
+        else:
+            streams[self._name].write(text)
         return len(text)
 
     def writelines(self, lines: list[str]) -> None:
@@ -51,7 +54,6 @@ class _Switch:
         return getattr(self.original, name)
 
 
-_UNLABELLED = {"cmd", "pdb", "logging"}
 _lock = threading.Lock()
 _users = 0
 _undo = contextlib.ExitStack()

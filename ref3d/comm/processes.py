@@ -6,8 +6,6 @@ caller --- host --+-- rank 0       The host is a fresh interpreter. It has its B
 """
 
 import contextlib
-import importlib.machinery
-import linecache
 import logging
 import os
 import pickle
@@ -18,10 +16,9 @@ import sys
 from multiprocessing.connection import Connection
 from typing import Any
 
-import cloudpickle
-
 from ref3d.comm import output
 from ref3d.comm.job import Job
+from ref3d.comm.parcel import Parcel
 from ref3d.errors import Ref3dError, UsageTypeError
 
 BLAS_THREADS = (
@@ -41,7 +38,7 @@ def cores() -> int:
 
 
 def run(job: Job) -> list[Any]:
-    parcel, read_only = _pack(job)
+    parcel = Parcel(job)
     ours, theirs = socket.socketpair()
     path = [os.path.abspath(entry) for entry in sys.path if isinstance(entry, str)]
     boot = f"import sys; sys.path[:] = {path!r}; from ref3d.comm.host import main; main()"
@@ -56,7 +53,7 @@ def run(job: Job) -> list[Any]:
                 start_new_session=True,
             )
         try:
-            return _converse(channel, job.world_size, parcel, read_only)
+            return _converse(channel, job.world_size, parcel)
         finally:
             channel.close()  # the host's cue to stop its ranks
             with contextlib.suppress(subprocess.TimeoutExpired):
@@ -73,12 +70,8 @@ def _environment(ranks: int) -> dict[str, str]:
     return KEEP_FREED_MEMORY | dict(os.environ) | dict.fromkeys(BLAS_THREADS, str(threads))
 
 
-def _converse(channel: Connection, ranks: int, parcel: bytes, read_only: list[memoryview]) -> Any:
+def _converse(channel: Connection, ranks: int, parcel: Parcel) -> Any:
     """Send the job, then pass on what the ranks say until they have all finished."""
-    loggers = [logging.root, *logging.root.manager.loggerDict.values()]
-    levels = {each.name: each.level for each in loggers if isinstance(each, logging.Logger)}
-    # Notebook cells have no file, and tracebacks should still show their lines.
-    sources = {name: e for name, e in list(linecache.cache.items()) if len(e) == 4 and not e[1]}
 
     def ask(action: Any, *args: Any) -> Any:
         try:
@@ -89,10 +82,7 @@ def _converse(channel: Connection, ranks: int, parcel: bytes, read_only: list[me
                 "not start and has said why on standard error"
             ) from None
 
-    ask(channel.send, (levels, sources, sys.argv, parcel, [len(view) for view in read_only]))
-    for view in read_only:
-        for start in range(0, len(view), 2**20):
-            ask(channel.send_bytes, view[start : start + 2**20])
+    ask(parcel.send, channel)
     results = {}
     while True:
         match ask(channel.recv):
@@ -125,40 +115,3 @@ def _unpickle(rank: int, pickled: bytes) -> Any:
         raise UsageTypeError(
             f"cannot unpickle the result of rank {rank} ({error}); return arrays and plain values"
         ) from error
-
-
-def _pack(job: Job) -> tuple[bytes, list[memoryview]]:
-    """Pickle the job. Large read-only arrays stay outside, for the ranks to share one copy."""
-    read_only: list[memoryview] = []
-
-    def goes_inside(buffer: pickle.PickleBuffer) -> bool:
-        view = buffer.raw()
-        if view.readonly and len(view) >= 2**16:
-            read_only.append(view)
-            return False
-        return True
-
-    module = sys.modules.get(getattr(job.fn, "__module__", None) or "")
-    with contextlib.ExitStack() as stack:
-        if module and not _importable(module):
-            cloudpickle.register_pickle_by_value(module)
-            stack.callback(cloudpickle.unregister_pickle_by_value, module)
-        try:
-            return cloudpickle.dumps(job, protocol=5, buffer_callback=goes_inside), read_only
-        except Exception as error:
-            name = getattr(job.fn, "__qualname__", repr(job.fn))
-            code = getattr(job.fn, "__code__", None)
-            where = f" ({code.co_filename}:{code.co_firstlineno})" if code else ""
-            raise UsageTypeError(
-                f"cannot pickle {name}{where} and its arguments to send them to the ranks: "
-                f"{error}. Create that object inside the function, or use backend='threads'"
-            ) from error
-
-
-def _importable(module: Any) -> bool:
-    """Whether the host can import `module`, and without coming to this same `launch` again."""
-    spec, package = module.__spec__, module.__name__.partition(".")[0]
-    if spec is None or getattr(spec, "_initializing", False):
-        return False
-    finders = [importlib.machinery.PathFinder, *sys.meta_path]
-    return any(hasattr(f, "find_spec") and f.find_spec(package, None) for f in finders)

@@ -10,6 +10,7 @@ import threading
 import time
 from collections import defaultdict, deque
 from collections.abc import Callable
+from queue import SimpleQueue
 from typing import Any
 
 from ref3d.comm import output
@@ -40,7 +41,9 @@ class Turns:
         self.error: BaseException | None = None
         self.over = threading.Event()
         self.changing = threading.RLock()  # lets the watching thread see a consistent state
-        self._gates = [threading.Semaphore(0) for _ in range(size)]
+        self._gates = [
+            SimpleQueue[None]() for _ in range(size)
+        ]  # a rank's turn arrives in its gate
 
     def wake(self, rank: int) -> None:
         if self.asleep.pop(rank, None):
@@ -52,14 +55,14 @@ class Turns:
                 if self.random:
                     self.ready.rotate(self.random.randrange(len(self.ready)))
                 self.running = self.ready.popleft()
-                self._gates[self.running].release()
+                self._gates[self.running].put(None)
             else:
                 self.running = None
                 self.end(find_deadlock(self.waits(), self.returned))
 
     def await_turn(self, rank: int) -> None:
         if not self.error:
-            self._gates[rank].acquire()
+            self._gates[rank].get()
         if self.error:
             raise _Stop
 
@@ -71,7 +74,7 @@ class Turns:
         with self.changing:
             self.error = self.error or error
             for gate in self._gates:
-                gate.release()
+                gate.put(None)
         self.over.set()
 
 

@@ -78,7 +78,7 @@ class Stage:
             with self.weights.using(run.layer):
                 if run.layer.recompute and recording.get():
                     run.saved_input = x.detach()._needing_grad(x.requires_grad)
-                    self.activations.hold(run, [x])
+                    self.activations.hold(run, [x.local])
                     with no_grad():
                         x = self._call(run, microbatch, x)
                     x.requires_grad = x.dtype.kind not in "biuc"
@@ -141,7 +141,8 @@ class Stage:
                     f"layer {layer.name} uses a weight that the trainer cannot see, and so would "
                     "not train; make the layer an nn.Module with that nn.Parameter in an attribute"
                 )
-            self.activations.hold(run, [edge.saved for edge in edges])
+            kept = [] if run.saved_input is None else [run.saved_input.local]
+            self.activations.hold(run, kept + [edge.saved for edge in edges])
         return y
 
     @contextlib.contextmanager

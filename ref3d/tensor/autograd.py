@@ -128,7 +128,8 @@ class Backward:
                 edge = edges.pop()
                 if node.is_weight:  # backward is linear, so a pending sum stays pending
                     edge.sharding = _still_pending(edge.sharding, target)
-                if postpone_weights and edge.source.is_weight:
+                # A bias's gradient is too quick to be worth keeping `g` for.
+                if postpone_weights and edge.source.is_weight and len(edge.sharding.shape) > 1:
                     self.postponed.append((edge, g))
                 else:
                     self._follow(edge, g)

@@ -40,9 +40,14 @@ class Tolerance(NamedTuple):
     atol: float
 
     def misses(self, got: np.ndarray, expected: np.ndarray) -> np.ndarray:
-        if not self.rtol and not self.atol:  # `isclose` would round large integers
-            return np.asarray((got != expected) & ((got == got) | (expected == expected)))
-        return ~np.isclose(got, expected, self.rtol, self.atol, equal_nan=True)
+        differs = np.asarray(got != expected)
+        if not differs.any():
+            return differs
+        with np.errstate(invalid="ignore"):
+            if self.rtol or self.atol:  # "not below", so that NaN against a number is a miss
+                allowed = self.atol + self.rtol * abs(expected)
+                differs &= ~(abs(got * 1.0 - expected) <= allowed) | (allowed == np.inf)
+        return np.asarray(differs & ((got == got) | (expected == expected)))
 
 
 EXACT = Tolerance(0, 0)
@@ -105,7 +110,8 @@ def distance(a: np.ndarray, b: np.ndarray) -> np.ndarray:
 def largest(x: np.ndarray) -> float:
     """The size of the largest finite value."""
     sizes = np.abs(widen(np.asarray(x)) * 1.0)
-    return float(np.max(sizes, where=np.isfinite(sizes), initial=0))
+    size = float(sizes.max(initial=0))
+    return size if math.isfinite(size) else float(sizes.max(where=np.isfinite(sizes), initial=0))
 
 
 def compare(

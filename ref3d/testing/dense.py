@@ -6,13 +6,17 @@ dense run is repeated with its inputs moved by one rounding error each. If that 
 result about as far, the difference is rounding.
 """
 
+import contextlib
 import math
+from collections import defaultdict
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
-from functools import cached_property
+from functools import cached_property, partial
+from itertools import chain
 from typing import Any
 
 import numpy as np
+from numpy.random import default_rng
 
 from ref3d.arrays import is_float, is_half, wide_dtype, widen
 from ref3d.comm.communicator import Communicator
@@ -23,7 +27,16 @@ from ref3d.layout.sharding import Sharding, all_coords, sharding_of_shards
 from ref3d.tensor import Mesh
 from ref3d.testing.compare import DifferenceError, Held, Tolerance, compare, distance, largest
 from ref3d.testing.sharded import Sharded, spell
-from ref3d.testing.subjects import ByHand, OnTensors, Outcome, Piece, Subject, by_name, cotangent
+from ref3d.testing.subjects import (
+    ByHand,
+    OnTensors,
+    Outcome,
+    Piece,
+    Subject,
+    by_name,
+    cotangent,
+    source,
+)
 
 
 def assert_matches_dense(
@@ -84,24 +97,22 @@ class Case:
     def on_rank(self, comm: Communicator) -> Outcome:
         return self._run(Mesh(comm, **self.axes), self.inputs)
 
-    def dense(self, jitter_seed: int | None = None) -> Outcome:
+    def dense(self, jitter_seed: int | None = None) -> dict[str, np.ndarray]:
+        jitter = None if jitter_seed is None else partial(_jitter, default_rng(jitter_seed))
         mesh = Mesh(None, **dict.fromkeys(self.axes, 1))
-        if jitter_seed is None:
-            return self._run(mesh, self.inputs)
-        rng = np.random.default_rng(jitter_seed)
+        outcome = self._run(mesh, self.inputs | self.jittered(jitter_seed), jitter)
+        return {name: piece.local for name, piece in (outcome.outputs | outcome.gradients).items()}
 
-        def jitter(x: np.ndarray, floor: float = 0) -> np.ndarray:
-            step = (abs(widen(x)) + floor) * epsilon(x.dtype) * rng.choice([-1, 1], x.shape)
-            return np.asarray(widen(x) + np.nan_to_num(step)).astype(x.dtype)
-
-        moved = {  # a Partial input was rounded at the size of its terms, not at its own
-            name: Sharded(
-                jitter(x.array, largest(x.array) * (Partial() in x.placements.values())),
-                x.placements,
+    def jittered(self, seed: int | None) -> dict[str, Sharded]:
+        """The float inputs, each moved by one rounding error; for no seed, nothing."""
+        moved = {}
+        for index, (name, x) in enumerate(self.floats.items()) if seed is not None else ():
+            # A Partial input was rounded at the size of its terms, not at its own.
+            floor = largest(x.array) * (Partial() in x.placements.values())
+            moved[name] = Sharded(
+                _jitter(default_rng([seed or 0, index]), x.array, floor), x.placements
             )
-            for name, x in self.floats.items()
-        }
-        return self._run(mesh, self.inputs | moved, jitter)
+        return moved
 
     @property
     def floats(self) -> dict[str, Sharded]:
@@ -124,8 +135,9 @@ def epsilon(dtype: np.dtype) -> float:
     return float(np.finfo(dtype).eps) if dtype.kind in "fc" else 0.0
 
 
-def _arrays(outcome: Outcome) -> dict[str, np.ndarray]:
-    return {name: piece.local for name, piece in (outcome.outputs | outcome.gradients).items()}
+def _jitter(rng: np.random.Generator, x: np.ndarray, floor: float = 0) -> np.ndarray:
+    step = (abs(widen(x)) + floor) * epsilon(x.dtype) * rng.uniform(-2, 2, x.shape)
+    return np.asarray(widen(x) + np.nan_to_num(step)).astype(x.dtype)
 
 
 @dataclass
@@ -136,7 +148,7 @@ class Judge:
 
     def judge(self, outcomes: list[Outcome]) -> None:
         first = outcomes[0]
-        expected = _arrays(self.case.dense()) if first.gradients or not self.reference else {}
+        expected = self.case.dense() if first.gradients or not self.reference else {}
         if self.reference:
             expected = expected | self._refer({})
         if set(names := [*first.outputs, *first.gradients]) != set(expected):
@@ -192,13 +204,19 @@ class Judge:
     @cached_property
     def _sensitivity(self) -> dict[str, float]:
         """How far one rounding error in every input and weight moves each result."""
-        try:
-            base, *runs = (_arrays(self.case.dense(seed)) for seed in (None, 1, 2, 3, 4))
-        except Exception:  # code that is checked against a reference need not run on one rank
-            return dict.fromkeys(self._refer({}), 0.0)
-        return {
-            name: max(largest(distance(run[name], base[name])) for run in runs) for name in base
-        }
+        ways: list[Callable[[int | None], dict[str, np.ndarray]]] = [self.case.dense]
+        if self.reference:
+            ways.append(
+                lambda s: self._refer({k: x.array for k, x in self.case.jittered(s).items()})
+            )
+        moves: dict[str, float] = defaultdict(float)
+        for way in ways:
+            # Code that is checked against a reference need not be able to run on one rank.
+            with contextlib.suppress(Exception):
+                base = way(None)
+                for name, value in chain(*(way(seed).items() for seed in range(8))):
+                    moves[name] = max(moves[name], largest(distance(value, base[name])))
+        return moves
 
     def _refer(self, replaced: dict[str, np.ndarray]) -> dict[str, np.ndarray]:
         assert self.reference
@@ -210,9 +228,7 @@ class Judge:
 
     def _check_slope(self, name: str, x: np.ndarray, held: Held) -> None:
         """Along one random direction, the gradient must lie between the slopes to either side."""
-        step = (
-            1e-6 * np.where(x == 0, 1, abs(x)) * np.random.default_rng(3).standard_normal(x.shape)
-        )
+        step = 1e-6 * np.where(x == 0, 1, abs(x)) * default_rng(3).standard_normal(x.shape)
         values, size = [], 0.0
         for sign in (-1, 0, 1):
             outputs = self._refer({name: np.asarray(x + sign * step)}).values()
@@ -247,14 +263,18 @@ def _snippet(subject: Subject, inputs: Any, reference: Any, options: dict[str, A
     for function in (subject.function, getattr(subject, "backward", None), reference):
         name, module = getattr(function, "__qualname__", ""), getattr(function, "__module__", "")
         if name.isidentifier() and module not in (None, "", "__main__"):
-            lines.append(f"from {module} import {name}")
+            lines.append(f"from {module} import {name}" + " as reference" * (function is reference))
+        elif function is not None and not name.isidentifier():
+            lines.append(
+                f"# Yours to define: {'reference' if function is reference else source(function)}"
+            )
+        elif function is reference is not None:
+            lines.append(f"reference = {name}")
     arguments = [
         repr(subject),
         *(spell(x) if isinstance(x, np.ndarray) else repr(x) for x in inputs),
     ]
     arguments += [f"{name}={value!r}" for name, value in options.items() if value is not None]
-    if reference:
-        name = getattr(reference, "__name__", "")
-        arguments.append(f"reference={name if name.isidentifier() else 'reference'}")
+    arguments += ["reference=reference"] * (reference is not None)
     lines += ["assert_matches_dense(", *(f"    {argument}," for argument in arguments), ")"]
     return "\n".join(f"    {line}" for line in lines)

@@ -54,7 +54,7 @@ def _piece(x: ParallelTensor) -> Piece:
     return Piece(to_host(x.local), x._sharding)
 
 
-def _source(function: Any) -> str:
+def source(function: Any) -> str:
     name = getattr(function, "__name__", None) or getattr(function, "name", "")
     return name if name.isidentifier() else "fn"
 
@@ -75,7 +75,7 @@ class OnTensors:
     builds: bool = False
 
     def __repr__(self) -> str:
-        return f"from_module({_source(self.function)})" if self.builds else _source(self.function)
+        return f"from_module({source(self.function)})" if self.builds else source(self.function)
 
     def input_names(self) -> list[str]:
         return [] if self.builds else _names(self.function)
@@ -126,8 +126,8 @@ class ByHand:
     backward: Callable[..., Any] | None
 
     def __repr__(self) -> str:
-        backward = f", backward={_source(self.backward)}" if self.backward else ""
-        return f"by_hand({_source(self.function)}, {self.output}{backward})"
+        backward = f", backward={source(self.backward)}" if self.backward else ""
+        return f"by_hand({source(self.function)}, {self.output}{backward})"
 
     def input_names(self) -> list[str]:
         return _names(self.function, skip=1)

@@ -40,7 +40,8 @@ class Memory:
 class Model:
     """Who holds what. Every rank knows all of this, and none of it allocates a weight."""
 
-    def __init__(self, layers: Layers, layout: Layout) -> None:
+    def __init__(self, make_layers: Callable[[Mesh], Layers], mesh: Mesh, layout: Layout) -> None:
+        layers = self.layers = make_layers(mesh)
         if not isinstance(layers, Sequence | Mapping) or not layers:
             raise UsageTypeError(
                 f"make_layers must return a list or dict of layers, not {layers!r}; "
@@ -50,6 +51,9 @@ class Model:
         self.functions = {str(name): function for name, function in pairs}
         self.layout, self.schedule = layout, layout.make_schedule()
         self.weights = named_parameters(self.functions)
+        for name, weight in self.weights.items():
+            if weight.mesh is not mesh:
+                raise UsageError(f"weight {name} is on another mesh; use the one make_layers gets")
         self.modules = [each for _, each in walk(self.functions) if isinstance(each, Module)]
         everything = [self._layer(*pair) for pair in self.functions.items()]
         pieces = deal(list(self.functions.values()), self.schedule.stages, layout.pp)
@@ -60,6 +64,11 @@ class Model:
             for layer in members:
                 for weight in layer.weights:
                     self.uses[weight].append((stage, layer))
+
+    @staticmethod
+    def on_paper(make_layers: Callable[[Mesh], Layers], layout: Layout) -> "Model":
+        """The same, with no rank running."""
+        return Model(make_layers, Mesh._on_paper(dp=layout.dp, pp=layout.pp, tp=layout.tp), layout)
 
     def _layer(self, name: str, function: Function) -> Layer:
         if not callable(function):
@@ -138,9 +147,6 @@ class Buckets:
 
     def __init__(self, model: Model, mesh: Mesh, optimizer: Optimizer) -> None:
         self._zero, pp = model.layout.zero, mesh.group("pp")
-        for name, weight in model.weights.items():
-            if weight.mesh is not mesh:
-                raise UsageError(f"weight {name} is on another mesh; use the one make_layers gets")
         self.all: list[Bucket] = []
         self._of: dict[Layer, list[Bucket]] = {}
         self._layers: Counter[Bucket] = Counter()  # how many of this rank's layers use each

@@ -60,9 +60,7 @@ class Run:
         scores = config.heads * config.seq_len // 2 * (layout.recompute != "selective")
         tokens = self.batch_size * config.seq_len // schedule.microbatches
         check_memory(tokens * kept * (16 * config.width + scores) * itemsize, "its activations")
-        model = Model(
-            self.make_layers(Mesh._on_paper(dp=layout.dp, pp=layout.pp, tp=layout.tp)), layout
-        )
+        model = Model.on_paper(self.make_layers, layout)
         model.check_fits(self.optimizer)
         return model
 

@@ -81,13 +81,13 @@ class Trainer:
             check_number("clip", clip, 1e-30)
         self.layout, self.optimizer = layout or Layout(), optimizer or AdamW()
         self.mesh = self.layout.make_mesh(comm)
-        self.layers = make_layers(self.mesh)
         self.steps = 0
         self._loss, self._clip, self._ignore_index = loss, clip, ignore_index
         self._seed, self._updates = check_key(seed), 0
         self._seconds, self._comm_stats = 0.0, CommStats()
 
-        model = self._model = Model(self.layers, self.layout)
+        model = self._model = Model(make_layers, self.mesh, self.layout)
+        self.layers = model.layers
         model.check_fits(self.optimizer)
         needs_scale = any(weight.dtype == np.float16 for weight in model.weights.values())
         self.loss_scale = loss_scale or (LossScale() if needs_scale else None)

@@ -1,0 +1,107 @@
+"""The host's watch over its ranks: it passes their messages on, and sees how the run ends."""
+
+import contextlib
+import multiprocessing
+import pickle
+import signal
+import threading
+import time
+from multiprocessing.connection import Connection, wait
+from typing import IO, Any, TypeAlias
+
+from ref3d.comm.deadlock import find_deadlock, timed_out, whereabouts
+from ref3d.comm.job import Job
+from ref3d.comm.shm import Inbox, sleepers
+from ref3d.errors import RankError, Ref3dError
+
+WATCH_SECONDS = 0.2
+
+Failure: TypeAlias = tuple[str, Ref3dError, bytes]  # "error", the error, and its pickled cause
+
+
+class Upstream:
+    """The sending end of a pipe that several threads write to."""
+
+    def __init__(self, connection: Connection) -> None:
+        self.connection, self._lock = connection, threading.Lock()
+
+    def send(self, *message: Any) -> None:
+        pickled = pickle.dumps(message)
+        with self._lock, contextlib.suppress(OSError):  # if the reader is gone, so will we be soon
+            self.connection.send_bytes(pickled)
+
+
+class Watch:
+    def __init__(
+        self,
+        job: Job,
+        caller: Upstream,
+        ranks: dict[Connection, multiprocessing.Process],
+        inboxes: list[Inbox],
+        crashes: IO[str],
+    ) -> None:
+        self.job, self.caller, self.inboxes, self.crashes = job, caller, inboxes, crashes
+        self.processes = list(ranks.values())
+        self.listening = {reader: rank for rank, reader in enumerate(ranks)}
+        self.returned: set[int] = set()
+
+    def run(self) -> Failure | None:
+        """Return when every rank has, or at the first failure. EOFError: the caller has gone."""
+        began = looked = time.monotonic()
+        failure = None
+        while self.listening and not failure:
+            for reader in wait([self.caller.connection, *self.listening], WATCH_SECONDS):
+                if reader not in self.listening:
+                    raise EOFError
+                failure = failure or self._read(reader)
+            if (now := time.monotonic()) - looked >= WATCH_SECONDS and not failure:
+                looked, failure = now, self._look(now - began)
+        if failure:  # what the others have printed may explain it
+            for process in self.processes:
+                process.kill()
+            for reader in self.listening:
+                with contextlib.suppress(EOFError, OSError):
+                    while reader.poll() and (message := reader.recv())[0] == "print":
+                        self.caller.send(*message)
+        return failure
+
+    def _read(self, reader: Any) -> Failure | None:
+        try:
+            message = reader.recv()
+        except (EOFError, OSError):
+            return self._death(self.listening[reader])
+        if message[0] == "error":
+            return message
+        self.caller.send(*message)
+        if message[0] == "result":
+            self.returned.add(self.listening.pop(reader))
+        return None
+
+    def _look(self, elapsed: float) -> Failure | None:
+        for reader, rank in self.listening.items():
+            # A process that a rank has started keeps its pipe open after the rank has died.
+            if not self.processes[rank].is_alive() and not reader.poll():
+                return self._death(rank)
+        job, asleep = self.job, sleepers(self.inboxes)
+        error: Ref3dError | None = find_deadlock(asleep, self.returned)
+        if not error and self.listening and job.timeout is not None and elapsed > job.timeout:
+            error = timed_out(job.timeout, job.world_size, asleep, self.returned)
+        return ("error", error, b"") if error else None
+
+    def _death(self, rank: int) -> Failure:
+        self.processes[rank].join(2)
+        code = self.processes[rank].exitcode or 0
+        names = {member.value: member.name for member in signal.Signals}
+        what = f"was killed by signal {-code} ({names.get(-code, 'unnamed')})"
+        if code >= 0:
+            what = f"exited with code {code} before its function had returned"
+        elif -code == signal.SIGKILL:
+            what += "; unless someone killed it, the system ran out of memory"
+        time.sleep(WATCH_SECONDS)  # for the others to come to the call that needs this rank
+        self.crashes.seek(0)
+        details = [self.crashes.read().partition("\nExtension modules")[0].strip()]
+        if others := [other for other in self.listening.values() if other != rank]:
+            details.append(
+                f"The others were stopped:\n{whereabouts(others, sleepers(self.inboxes))}"
+            )
+        return "error", RankError(rank, what, "\n\n".join(filter(None, details))), b""

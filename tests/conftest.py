@@ -1,0 +1,24 @@
+import os
+
+# Ranks on `threads` take turns, and test arrays are tiny: BLAS threads would only spin.
+os.environ.setdefault("OMP_NUM_THREADS", "1")
+
+import pytest
+from hypothesis import HealthCheck, settings
+
+# Properties are seeded, so a run is repeatable. REF3D_EXAMPLES=2000 makes each of them that long.
+settings.register_profile(
+    "ref3d", derandomize=True, deadline=None, database=None, suppress_health_check=list(HealthCheck)
+)
+settings.load_profile("ref3d")
+
+
+@pytest.fixture(params=["threads", "shm"])
+def backend(request):
+    return request.param
+
+
+@pytest.fixture(autouse=True)
+def no_defaults_from_outside(monkeypatch):
+    monkeypatch.delenv("REF3D_BACKEND", raising=False)
+    monkeypatch.delenv("REF3D_DEVICE", raising=False)

@@ -1,0 +1,66 @@
+"""The package's shape, and the examples that its documents show."""
+
+import ast
+import importlib
+import re
+
+import pytest
+from support import ROOT, python
+
+ORDER = ["errors", "arrays", "layout", "partition", "comm", "tensor", "nn", "models"]
+ORDER += ["pipeline", "training", "testing", "cli"]
+PUBLIC = [
+    "",
+    ".nn",
+    ".partition",
+    ".models",
+    ".pipeline",
+    ".training",
+    ".testing",
+    ".testing.strategies",
+]
+PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
+
+
+def test_each_package_imports_only_from_those_above_it():
+    for path in (ROOT / "ref3d").rglob("*.py"):
+        own = path.relative_to(ROOT / "ref3d").parts[0].removesuffix(".py")
+        for node in ast.walk(ast.parse(path.read_text())) if not own.startswith("__") else []:
+            if isinstance(node, ast.Import | ast.ImportFrom):
+                prefix = f"{node.module}." if isinstance(node, ast.ImportFrom) else ""
+                for name in (prefix + alias.name for alias in node.names):
+                    if name.startswith("ref3d.") and name != "ref3d.__version__":
+                        assert ORDER.index(name.split(".")[1]) <= ORDER.index(own), (path, name)
+
+
+@pytest.mark.parametrize("package", PUBLIC)
+def test_every_public_name_exists_and_is_documented(package):
+    module, manual = (
+        importlib.import_module("ref3d" + package),
+        "".join(p.read_text() for p in PAGES),
+    )
+    for name in module.__all__:
+        assert hasattr(module, name)
+        assert re.search(rf"`[\w. ]*\b{name}\b", manual), name
+
+
+@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+def test_a_pages_links_lead_somewhere_and_its_python_prints_what_it_shows(page, tmp_path):
+    text = page.read_text()
+    for target in re.findall(r"\]\((?!http)([^)#]+)", text):
+        assert (page.parent / target).exists(), target
+    blocks = re.findall(r"```python\n(.*?)```\n(?:\n```output\n(.*?)```)?", text, re.S)
+    if blocks:
+        (tmp_path / "page.py").write_text("\n".join(code for code, _ in blocks))
+        result = python("page.py", cwd=tmp_path)
+        assert result.returncode == 0, result.stderr
+        for line in "".join(shown for _, shown in blocks).splitlines():
+            assert re.search(".*".join(map(re.escape, line.split("…"))), result.stdout), (
+                result.stdout
+            )
+
+
+def test_the_classifier_example_learns_in_3d():
+    result = python(ROOT / "examples" / "classifier.py")
+    assert "trains like the dense model" in result.stdout, result.stderr
+    assert float(re.search(r"new points: (.*)%", result.stdout)[1]) > 95

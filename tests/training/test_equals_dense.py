@@ -1,0 +1,124 @@
+"""The invariant: whole training steps equal dense ones to 1e-9, under every layout."""
+
+from dataclasses import replace
+
+import numpy as np
+import pytest
+from hypothesis import event, given
+from hypothesis import strategies as st
+from support import TINY, check_gpt, examples, roughen, token_batches, with_trainer
+
+from ref3d import ParallelTensor, nn
+from ref3d.pipeline import Action, Schedule
+from ref3d.pipeline.schedules import SCHEDULES
+from ref3d.testing import assert_trains_like_dense
+from ref3d.testing.strategies import gpt_runs, layouts
+from ref3d.training import SGD, AdamW, Layout, WarmupCosine
+
+# SGD is there because Adam hides a constant factor.
+OPTIMIZERS = st.sampled_from([SGD(0.5, 0.9, 0.01), AdamW(WarmupCosine(1e-3, 1, 3)), SGD(0.5)])
+DROPPING = replace(TINY, dropout=0.2)
+
+
+@examples(60)
+@given(gpt_runs(12), st.integers(1, 9), OPTIMIZERS, st.integers(0, 99))
+def test_any_layout_trains_like_dense(run, rows, optimizer, order_seed):
+    config, layout = run
+    event(f"axes larger than 1: {sum(n > 1 for n in (layout.tp, layout.pp, layout.dp))}")
+    event(f"schedule {layout.schedule}")
+    event(f"ZeRO {layout.zero}")
+    check_gpt(config, layout, rows, optimizer=optimizer, order_seed=order_seed)
+
+
+@examples(8)
+@given(gpt_runs(), st.integers(1, 9), OPTIMIZERS)
+def test_any_layout_trains_like_dense_on_real_processes(run, rows, optimizer):
+    check_gpt(*run, rows, optimizer=optimizer, backend="shm")
+
+
+@pytest.mark.parametrize(("index", "schedule"), list(enumerate(SCHEDULES)))
+def test_every_schedule_in_full_3d_on_real_processes(index, schedule):
+    layout = Layout(tp=2, pp=2, dp=2, microbatches=3, schedule=schedule, zero=index % 4)
+    check_gpt(DROPPING, replace(layout, sequence_parallel=index > 2), backend="shm")
+
+
+@pytest.mark.parametrize("schedule", ["gpipe", "1f1b", "zb-h1"])
+def test_fewer_microbatches_than_stages(schedule):
+    check_gpt(DROPPING, Layout(pp=4, microbatches=2, schedule=schedule))
+
+
+@st.composite
+def own_schedules(draw):
+    """Stages on any ranks, and actions in any order that respects what they need."""
+    owners = draw(st.permutations([0, 1, *draw(st.lists(st.integers(0, 1), max_size=2))]))
+    last, split = len(owners) - 1, draw(st.booleans())
+    ready, ranks = [Action("F", index, 0) for index in range(draw(st.integers(1, 3)))], [[], []]
+    while ready:
+        kind, index, stage = action = ready.pop(draw(st.integers(0, len(ready) - 1)))
+        ranks[owners[stage]].append(action)
+        if kind == "F":
+            ready.append(
+                Action("F", index, stage + 1) if stage < last else Action("B", index, last)
+            )
+        if kind == "B":
+            ready += [Action("B", index, stage - 1)] * (stage > 0) + [
+                Action("W", index, stage)
+            ] * split
+    return Schedule(ranks)
+
+
+@examples(12)
+@given(own_schedules(), st.integers(0, 3))
+def test_a_users_own_schedule_trains_like_dense(schedule, zero):
+    check_gpt(DROPPING, Layout(pp=2, dp=2, schedule=schedule, zero=zero), rows=5)
+
+
+class Odd(nn.Module):
+    """A weight that is used through a view, one that is used twice, and one that is never used."""
+
+    def __init__(self, mesh, shared):
+        self.shared, self.unused = shared, nn.Parameter.normal((2, 2), mesh)
+        self.dropout = nn.Dropout(0.2)
+
+    def forward(self, x):
+        return self.dropout((x @ self.shared.T).tanh()) @ self.shared + self.dropout(x)
+
+
+def odd_layers(mesh):
+    shared = nn.Parameter.normal((3, 4), mesh, std=0.5)
+    return [
+        nn.ColumnParallelLinear(mesh, 2, 5, trainable=False),
+        ParallelTensor.tanh,
+        roughen(nn.RowParallelLinear(mesh, 5, 4)),
+        Odd(mesh, shared),
+        lambda x: x,
+        Odd(mesh, shared),
+        roughen(nn.RowParallelLinear(mesh, 4, 2)),
+    ]
+
+
+@examples(25)
+@given(layouts(layers=7), OPTIMIZERS)
+def test_a_users_layers_and_loss_train_like_dense(layout, optimizer):
+    batches = np.random.default_rng(0).standard_normal((2, 2, 7, 2))
+    squared_error = lambda y, targets: ((y - targets) ** 2).mean()  # noqa: E731
+    assert_trains_like_dense(
+        odd_layers, squared_error, batches, layout, optimizer=optimizer, clip=0.1
+    )
+
+
+@examples(10)
+@given(layouts(layers=4))
+def test_evaluation_prediction_and_gathered_weights_equal_dense(layout):
+    [batch] = token_batches(DROPPING, 5, steps=1)
+
+    def use(trainer):
+        trainer.evaluate(*batch)  # which must not disturb the step
+        trainer.step(*batch)
+        weights = np.concatenate([w.ravel() for w in trainer.dense_weights().values()])
+        return trainer.evaluate(*batch), trainer.predict(batch[0]), weights
+
+    [expected] = with_trainer(use, Layout(), DROPPING)
+    for results in with_trainer(use, layout, DROPPING):
+        for result, right in zip(results, expected):
+            np.testing.assert_allclose(result, right, rtol=1e-9, atol=1e-10)
