@@ -71,5 +71,5 @@ def check_number(name: str, value: Any, least: float = 0, below: float = float("
 
 
 def check_choice(name: str, value: Any, choices: Collection[Any]) -> None:
-    if value not in list(choices):
+    if value not in tuple(choices):
         raise UsageError(f"unknown {name} {value!r}; choose from {', '.join(map(str, choices))}")

@@ -34,8 +34,7 @@ def headline(job: Run, corpus: Corpus, model: Model) -> str:
 
 def show_layout(out: Console, job: Run, corpus: Corpus, model: Model) -> None:
     layout, rows = job.layout, []
-    axes = ("dp", layout.dp), ("pp", layout.pp), ("tp", layout.tp)
-    for rank, coords in enumerate(all_coords(axes)):
+    for rank, coords in enumerate(all_coords(tuple(layout.axes.items()))):
         stages = [s for s, owner in zip(model.stages, model.schedule.owners) if owner == coords[1]]
         layers = _abridge([layer.name for stage in stages for layer in stage])
         parameters = sum(model.local_sizes(coords).values())
@@ -75,7 +74,7 @@ def show_stats(out: Console, ranks: list[Stats], steps: int) -> None:
         memory = map(size, asdict(own.memory).values())
         rows.append([rank, *(f"{seconds:.2f} s" for seconds in times), *memory])
     headers = ["rank", "compute", "communication", "waiting"]
-    headers += ["weights", "gradients", "optimizer", "activations"]
+    headers += ["weights", "grads", "optimizer", "activations"]
     out.print("Time in training steps, and memory (activations at their peak)", style="bold")
     out.print(table(headers, rows))
     kinds = sorted({key for own in ranks for key in own.comm.calls}, key=lambda key: key[::-1])

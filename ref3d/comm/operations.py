@@ -80,7 +80,7 @@ def gather(
     xp, sizes = namespace(x), [call.shape[dim] for call in calls if call.shape]
     result = _room(xp, (*x.shape[:dim], sum(sizes), *x.shape[dim + 1 :]), x.dtype, out)
     places = cut(result, dim, sizes)
-    pieces = [_room(xp, place.shape, x.dtype, place) for place in places]
+    pieces = [p if p.flags.c_contiguous else xp.empty(p.shape, p.dtype) for p in places]
     pieces[link.rank][...] = x
     if root is None:
         yield from algorithm.all_gather(link, pieces)

@@ -7,7 +7,7 @@ Partial      all_reduce    reduce_scatter    -
 """
 
 from dataclasses import dataclass
-from functools import lru_cache
+from functools import cached_property, lru_cache
 
 from ref3d.layout.placements import Partial, Placement, Replicate, Shard
 from ref3d.layout.sharding import Sharding
@@ -32,19 +32,19 @@ class Move:
     before: Sharding
     after: Sharding
 
-    @property
+    @cached_property
     def kind(self) -> str:
         return KINDS[
             type(self.before.placements[self.axis]), type(self.after.placements[self.axis])
         ]
 
-    @property
+    @cached_property
     def dim(self) -> int:
         """The dim that was cut before the move, or else the one that is cut after it."""
         placements = self.before.placements[self.axis], self.after.placements[self.axis]
         return next(p.dim for p in placements if isinstance(p, Shard))
 
-    @property
+    @cached_property
     def communicates(self) -> bool:
         return self.kind not in ("slice", "keep", "pad")
 

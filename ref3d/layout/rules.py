@@ -144,6 +144,7 @@ def _shard_sizes(
     return sizes
 
 
+@lru_cache(maxsize=1024)
 def parse(dims: str) -> tuple[list[list[str]], list[str]]:
     """Split a rule's text into the labels of each operand and those of the result."""
     left, arrow, right = dims.partition("->")
@@ -164,10 +165,13 @@ def _label(
     """Label every dim of the operands and the result, and find each label's length."""
     texts, result = parse(rule.dims)
     shapes = [sharding.shape if sharding else () for sharding in operands]
-    misfit = UsageError(
-        f"the shapes {', '.join(f'{name}={shape}' for name, shape in zip(names, shapes))} "
-        f"do not fit '{rule.dims}'; dims with one name must be equal, and '...' must broadcast"
-    )
+
+    def misfit() -> UsageError:
+        return UsageError(
+            f"the shapes {', '.join(f'{name}={shape}' for name, shape in zip(names, shapes))} "
+            f"do not fit '{rule.dims}'; dims with one name must be equal, and '...' must broadcast"
+        )
+
     labels: list[list[str]] = []
     lengths: dict[str, int] = {}
     for words, shape, sharding in zip(texts, shapes, operands):
@@ -176,11 +180,11 @@ def _label(
         elif words[:1] == ["..."]:  # these dims line up from the right, as in NumPy
             words = [f".{i}" for i in range(len(shape) - len(words) + 1, 0, -1)] + words[1:]
         if len(words) != len(shape):
-            raise misfit
+            raise misfit()
         for label, length in zip(words, shape):
             known, stretches = lengths.get(label, length), label.startswith(".")
             if known != length and not (stretches and 1 in (known, length)):
-                raise misfit
+                raise misfit()
             lengths[label] = length if known == 1 else known
         labels.append(words)
     if result[:1] == ["..."]:

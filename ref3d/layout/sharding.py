@@ -29,6 +29,7 @@ Coords: TypeAlias = tuple[int, ...]  # a rank's position on each axis
 Slices: TypeAlias = tuple[slice, ...]
 
 
+@lru_cache(maxsize=64)
 def all_coords(axes: Axes) -> list[Coords]:
     """Every rank's coordinates, in rank order: the last axis varies fastest."""
     return list(itertools.product(*(range(size) for _, size in axes)))
@@ -86,11 +87,13 @@ class Sharding:
             check_placements(self.axes, placements)
             raise
 
+    @lru_cache(maxsize=16384)  # noqa: B019 (shardings are small, and shared)
     def splitters(self, dim: int) -> tuple[int, ...]:
         """The indices of the axes that shard `dim`, outermost first."""
         placements = enumerate(self.placements)
         return tuple(axis for axis, p in placements if isinstance(p, Shard) and p.dim == dim)
 
+    @lru_cache(maxsize=16384)  # noqa: B019
     def pieces(self, axis: int) -> tuple[int, ...]:
         """The lengths of all pieces of the dim that `axis` shards, once it has made its cuts."""
         shard = self.placements[axis]
@@ -117,14 +120,13 @@ class Sharding:
 
 @lru_cache(maxsize=16384)
 def _slices(sharding: Sharding, coords: Coords) -> Slices:
-    slices = []
-    for dim, length in enumerate(sharding.shape):
-        piece, sizes = 0, [length]
-        for axis in sharding.splitters(dim):
-            piece = piece * sharding.axes[axis][1] + coords[axis]
-            sizes = list(sharding.pieces(axis))
-        start = sum(sizes[:piece])
-        slices.append(slice(start, start + sizes[piece]))
+    slices, piece = [slice(0, length) for length in sharding.shape], [0] * len(sharding.shape)
+    for axis, placement in enumerate(sharding.placements):
+        if isinstance(placement, Shard):
+            dim = placement.dim
+            piece[dim] = piece[dim] * sharding.axes[axis][1] + coords[axis]
+            sizes = sharding.pieces(axis)[: piece[dim] + 1]
+            slices[dim] = slice(sum(sizes[:-1]), sum(sizes))
     return tuple(slices)
 
 

@@ -6,6 +6,7 @@ Mesh(comm, dp=2, tp=3)        tp ->
 """
 
 import math
+from collections.abc import Mapping
 from functools import lru_cache
 
 from ref3d.comm.communicator import Communicator
@@ -48,11 +49,14 @@ class Mesh:
         self._serial = comm._made["collective"]  # two meshes of one comm must not share groups
 
     @staticmethod
-    def _on_paper(**axes: int) -> "Mesh":
-        """A mesh with no ranks behind it. Layers can be described on it, but not run."""
+    def _trusted(comm: Communicator, axes: Mapping[str, int]) -> "Mesh":
+        """A mesh that the ranks do not check with one another.
+
+        On `solo()` it may have more ranks than exist: layers can be described on it, but not run.
+        """
         mesh = object.__new__(Mesh)
-        mesh.shape = axes
-        mesh._arrange(solo())
+        mesh.shape = dict(axes)
+        mesh._arrange(comm)
         return mesh
 
     def __repr__(self) -> str:

@@ -21,7 +21,8 @@ from numpy.random import default_rng
 from ref3d.arrays import is_float, is_half, wide_dtype, widen
 from ref3d.comm.communicator import Communicator
 from ref3d.comm.launch import launch
-from ref3d.errors import UsageError, UsageTypeError, check_number
+from ref3d.comm.threads import solo
+from ref3d.errors import UsageError, UsageTypeError, check_number, whole_number
 from ref3d.layout.placements import Partial
 from ref3d.layout.sharding import Sharding, all_coords, sharding_of_shards
 from ref3d.tensor import Mesh
@@ -71,7 +72,7 @@ def assert_matches_dense(
     if terms is not None:
         check_number("terms", terms, 1)
     case = Case(subject, named, meshes[0], gradients)
-    size = math.prod(case.axes.values())
+    size = math.prod(whole_number(f"axis {axis}", n, 1) for axis, n in case.axes.items())
     outcomes = launch(case.on_rank, size, backend=backend, order_seed=order_seed)
     try:
         Judge(case, reference, terms).judge(outcomes)
@@ -95,12 +96,13 @@ class Case:
     gradients: bool
 
     def on_rank(self, comm: Communicator) -> Outcome:
-        return self._run(Mesh(comm, **self.axes), self.inputs)
+        return self._run(Mesh._trusted(comm, self.axes), self.inputs)
 
     def dense(self, jitter_seed: int | None = None) -> dict[str, np.ndarray]:
         jitter = None if jitter_seed is None else partial(_jitter, default_rng(jitter_seed))
-        mesh = Mesh(None, **dict.fromkeys(self.axes, 1))
-        outcome = self._run(mesh, self.inputs | self.jittered(jitter_seed), jitter)
+        inputs = self.inputs | self.jittered(jitter_seed)
+        whole = {k: Sharded(x.array) if isinstance(x, Sharded) else x for k, x in inputs.items()}
+        outcome = self._run(Mesh._trusted(solo(), dict.fromkeys(self.axes, 1)), whole, jitter)
         return {name: piece.local for name, piece in (outcome.outputs | outcome.gradients).items()}
 
     def jittered(self, seed: int | None) -> dict[str, Sharded]:
@@ -109,9 +111,7 @@ class Case:
         for index, (name, x) in enumerate(self.floats.items()) if seed is not None else ():
             # A Partial input was rounded at the size of its terms, not at its own.
             floor = largest(x.array) * (Partial() in x.placements.values())
-            moved[name] = Sharded(
-                _jitter(default_rng([seed or 0, index]), x.array, floor), x.placements
-            )
+            moved[name] = Sharded(_jitter(default_rng([seed or 0, index]), x.array, floor))
         return moved
 
     @property

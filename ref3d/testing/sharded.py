@@ -1,6 +1,8 @@
 """A test input: a dense array, and how the ranks are to hold it."""
 
+import math
 from collections.abc import Mapping, Sequence
+from functools import lru_cache
 from typing import Any
 
 import numpy as np
@@ -53,19 +55,24 @@ class Sharded:
         terms = mesh.group(*pending) if pending else None
         if terms and terms.size > 1 and x.dtype.kind != "b":
             # Each rank adds its own noise and takes away its neighbour's, so the sum is unchanged.
-            own, neighbours = (
-                self._noise(r % terms.size)[x.slices] for r in (terms.rank, terms.rank + 1)
-            )
-            x.local = mesh.xp.asarray(widen(x.local) + mesh.xp.asarray(own - neighbours)).astype(
-                x.dtype
-            )
+            own, neighbours = (noise(x.shape, (terms.rank + hop) % terms.size) for hop in (0, 1))
+            if x.dtype.kind in "iu":
+                change = ((9 * own).astype(int) - (9 * neighbours).astype(int)).astype(x.dtype)
+            else:
+                change = (own - neighbours) * (largest(self.array) or 1) / 2
+            x.local[...] = widen(x.local) + mesh.xp.asarray(change[x.slices])
         return x._needing_grad(requires_grad)
 
-    def _noise(self, term: int) -> np.ndarray:
-        rng = np.random.default_rng(term)
-        if self.array.dtype.kind in "iu":
-            return rng.integers(-9, 10, self.array.shape)
-        return rng.uniform(-1, 1, self.array.shape) * (largest(self.array) or 1)
+
+def noise(shape: Sequence[int], seed: int) -> np.ndarray:
+    """Normal values that depend only on the arguments."""
+    size = math.prod(shape)
+    return _noise(max(256, size), seed)[:size].reshape(shape)
+
+
+@lru_cache(maxsize=16)
+def _noise(size: int, seed: int) -> np.ndarray:
+    return np.random.default_rng([1, seed]).standard_normal(size)
 
 
 def spell(array: np.ndarray) -> str:

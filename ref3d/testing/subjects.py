@@ -20,6 +20,7 @@ from ref3d.layout.sharding import Sharding
 from ref3d.nn.module import Module, Parameter
 from ref3d.tensor import Mesh, ParallelTensor
 from ref3d.tensor.autograd import summed
+from ref3d.testing.sharded import noise
 
 
 class Piece(NamedTuple):
@@ -39,7 +40,7 @@ Jitter: TypeAlias = Callable[[np.ndarray], np.ndarray] | None
 
 def cotangent(shape: Shape, index: int) -> np.ndarray:
     """The gradient that is fed to an output. All ones would hide values in the wrong places."""
-    return np.random.default_rng([7, index, *shape]).standard_normal(shape)
+    return noise(shape, 1000 + index)
 
 
 def by_name(result: Any) -> dict[str, Any]:

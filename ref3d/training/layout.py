@@ -47,9 +47,13 @@ class Layout:
     def world_size(self) -> int:
         return self.tp * self.pp * self.dp
 
+    @property
+    def axes(self) -> dict[str, int]:
+        return {"dp": self.dp, "pp": self.pp, "tp": self.tp}
+
     def make_mesh(self, comm: Communicator) -> Mesh:
         comm = comm.using(self.algorithm, node_size=self.node_size)
-        return Mesh(comm, dp=self.dp, pp=self.pp, tp=self.tp)
+        return Mesh(comm, **self.axes)
 
     def make_schedule(self) -> Schedule:
         if isinstance(self.schedule, str):

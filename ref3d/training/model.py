@@ -9,6 +9,7 @@ from dataclasses import dataclass
 from typing import Any, TypeAlias
 
 from ref3d.arrays import is_half, wide_dtype
+from ref3d.comm.threads import solo
 from ref3d.errors import TooLargeError, UsageError, UsageTypeError
 from ref3d.layout.placements import Replicate, even_sizes
 from ref3d.layout.sharding import Coords, all_coords
@@ -68,7 +69,7 @@ class Model:
     @staticmethod
     def on_paper(make_layers: Callable[[Mesh], Layers], layout: Layout) -> "Model":
         """The same, with no rank running."""
-        return Model(make_layers, Mesh._on_paper(dp=layout.dp, pp=layout.pp, tp=layout.tp), layout)
+        return Model(make_layers, Mesh._trusted(solo(), layout.axes), layout)
 
     def _layer(self, name: str, function: Function) -> Layer:
         if not callable(function):
@@ -126,7 +127,7 @@ class Model:
     def check_fits(self, optimizer: Optimizer) -> None:
         """Refuse a model whose state alone is more than the machine that all ranks share."""
         layout = self.layout
-        replica = all_coords((("dp", 1), ("pp", layout.pp), ("tp", layout.tp)))
+        replica = all_coords(tuple((layout.axes | {"dp": 1}).items()))
         needed = layout.dp * sum(self.memory(coords, optimizer).model_state for coords in replica)
         check_memory(needed, "its weights, gradients and optimizer state")
 
