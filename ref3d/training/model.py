@@ -1,10 +1,8 @@
 """The user's layers, dealt out to stages; and this rank's weights, packed into buckets."""
 
-import contextlib
 import math
 import os
-from collections import Counter
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, TypeAlias
 
@@ -16,7 +14,6 @@ from ref3d.layout.sharding import Coords, all_coords
 from ref3d.nn.module import Module, Parameter, named_parameters, walk
 from ref3d.pipeline.stage import Layer, deal
 from ref3d.tensor import Mesh, ParallelTensor
-from ref3d.training.bucket import Bucket
 from ref3d.training.layout import Layout
 from ref3d.training.optimizers import Optimizer
 
@@ -141,56 +138,3 @@ def check_memory(needed: int, what: str) -> None:
             f"and this machine has {has / 1e9:.1f} GB; use a smaller model or batch, a smaller "
             "dp, or a higher ZeRO stage"
         )
-
-
-class Buckets:
-    """This rank's buckets. The stages tell it when a layer's weights and gradients are due."""
-
-    def __init__(self, model: Model, mesh: Mesh, optimizer: Optimizer) -> None:
-        self._zero, pp = model.layout.zero, mesh.group("pp")
-        self.all: list[Bucket] = []
-        self._of: dict[Layer, list[Bucket]] = {}
-        self._layers: Counter[Bucket] = Counter()  # how many of this rank's layers use each
-        groups = {
-            ranks: pp._subgroup(ranks, "pp", "tied")
-            for ranks in map(model.holders, model.local_sizes(mesh._at))
-        }
-        for weights in model.buckets(mesh._at):
-            bucket = Bucket(weights, groups[model.holders(weights[0])], self._zero, optimizer)
-            self.all.append(bucket)
-            uses = dict.fromkeys(use for weight in weights for use in model.uses[weight])
-            for stage, layer in uses:
-                if model.schedule.owners[stage] == pp.rank:
-                    self._of.setdefault(layer, []).append(bucket)
-                    self._layers[bucket] += 1
-        self._due: Counter[Bucket] = Counter()
-        self._scattering: list[Bucket] = []
-
-    def __iter__(self) -> Iterator[Bucket]:
-        return iter(self.all)
-
-    def zero_grad(self, microbatches: int) -> None:
-        for bucket in self:
-            bucket.zero_grad()
-            self._due[bucket] = microbatches * self._layers[bucket]
-
-    @contextlib.contextmanager
-    def using(self, layer: Layer) -> Iterator[None]:
-        for bucket in self._of.get(layer, ()):
-            bucket.gather()
-        yield
-        for bucket in self._of.get(layer, ()):
-            bucket.release()
-
-    def gradients_done(self, layer: Layer) -> None:
-        """A bucket starts its sync after its last gradient of the step, or of each micro-batch."""
-        while self._scattering:  # at most one layer's whole gradients are ever on their way
-            self._scattering.pop().settle()
-        for bucket in self._of.get(layer, ()):
-            bucket.release()
-            self._due[bucket] -= 1
-            if self._zero >= 2 and self._due[bucket] % self._layers[bucket] == 0:
-                bucket.start_sync()
-                self._scattering.append(bucket)
-            elif self._due[bucket] == 0:
-                bucket.start_sync()

@@ -21,8 +21,9 @@ from ref3d.tensor import Mesh, ParallelTensor
 from ref3d.tensor.autograd import frugal, recording, setting
 from ref3d.tensor.random import Key, check_key
 from ref3d.training.batches import Loss, attach_losses, cut_inputs
+from ref3d.training.buckets import Buckets
 from ref3d.training.layout import Layout
-from ref3d.training.model import Buckets, Layers, Memory, Model
+from ref3d.training.model import Layers, Memory, Model
 from ref3d.training.optimizers import AdamW, Optimizer
 from ref3d.training.precision import LossScale
 

@@ -8,7 +8,7 @@ import pytest
 from support import python
 
 from ref3d.cli import main
-from ref3d.training.bucket import Bucket
+from ref3d.training.zero import Bucket
 
 SMALL = "--layers 2 --heads 3 --width 12 --seq-len 8 --batch-size 5"
 

@@ -21,8 +21,8 @@ from ref3d.tensor import arithmetic, reductions
 from ref3d.tensor.random import Field
 from ref3d.testing import DifferenceError, Sharded, assert_matches_dense
 from ref3d.training import SGD, Layout, Trainer, trainer
-from ref3d.training.bucket import Bucket
-from ref3d.training.model import Buckets
+from ref3d.training.buckets import Buckets
+from ref3d.training.zero import Bucket
 
 
 def check_training():
@@ -113,8 +113,8 @@ TRAINING_FAULTS = {
     "the last stage never syncs": rewrite(
         Buckets,
         "gradients_done",
-        "elif self._due[bucket] == 0:",
-        "elif self._due[bucket] == 0 and not bucket.mesh.coords['pp']:",
+        "if not due:",
+        "if not due and not bucket.mesh.coords['pp']:",
     ),
     "replicated weights counted twice in the norm": rewrite(
         Bucket, "squared_norm", "self.tp.rank * self.copied_on_tp", "0"
