@@ -6,6 +6,7 @@ from dataclasses import replace
 from itertools import pairwise
 from typing import Any
 
+from ref3d.arrays import is_float
 from ref3d.comm.endpoint import CommStats
 from ref3d.errors import UsageError
 from ref3d.layout.placements import Partial, Replicate
@@ -13,6 +14,7 @@ from ref3d.nn.linear import as_tensor
 from ref3d.nn.module import Module, Parameter, named_parameters
 from ref3d.tensor import Mesh, ParallelTensor
 from ref3d.tensor.autograd import Backward, Gradient, Leaf, summed
+from ref3d.tensor.redistribute import redistribute
 
 
 def describe(model: Module, example: Any) -> str:
@@ -54,7 +56,7 @@ def _count(layers: list[Any], x: ParallelTensor) -> tuple[list[CommStats], list[
     mesh, tapes = x.mesh, []
     marks = [mesh.comm.stats()]
     for layer in layers:
-        entry = Leaf(x._sharding, is_weight=False) if x.requires_grad else None
+        entry = Leaf(x._sharding, is_weight=False) if is_float(x.dtype) else None
         x = layer(ParallelTensor._wrap(x.local, mesh, x._sharding, entry))
         tapes.append((entry, x._origin))
         marks.append(mesh.comm.stats())
@@ -63,6 +65,9 @@ def _count(layers: list[Any], x: ParallelTensor) -> tuple[list[CommStats], list[
         if origin and gradient:
             Backward(origin, gradient, mesh).run()
         gradient = entry.take() if entry else None
+        if entry and gradient:  # the layer that leaves a sum pending is charged for it
+            whole = summed(entry.sharding)
+            gradient = Gradient(redistribute(*gradient, whole, mesh), whole)
         marks.append(mesh.comm.stats())
     sent = [after - before for before, after in pairwise(marks)]
     return sent[: len(layers)], sent[len(layers) :][::-1]

@@ -94,7 +94,7 @@ def as_svg(timeline: Timeline, title: str, summary: str) -> str:
                     else str(microbatch)
                 )
                 write(x + width / 2, y + 19, label, 'text-anchor="middle" pointer-events="none"')
-    tick = 10 ** math.floor(math.log10(timeline.makespan / 2))
+    tick = 10 ** math.floor(math.log10(timeline.makespan / 3))
     tick *= next(factor for factor in (1, 2, 5) if timeline.makespan / (tick * factor) <= 12)
     for count in range(int(timeline.makespan / tick) + 1):
         write(

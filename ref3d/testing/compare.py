@@ -238,7 +238,9 @@ def _recognise(
             .misses(got / factor, expected)
             .any()
         ):
-            return "factor", _describe_factor(factor, sharding)
+            said = _blame_an_axis(factor, sharding)
+            if said or got.size > 1:  # any one number is some multiple of another
+                return "factor", said or f"off by a factor of {factor:.6g}, which is no axis's size"
     if np.ptp(offsets := got * 1.0 - expected) <= tolerance.atol and got.size > 1:
         return (
             "other",
@@ -247,7 +249,7 @@ def _recognise(
     return "other", "none of the usual ones; it is too large to be rounding"
 
 
-def _describe_factor(factor: float, sharding: Sharding) -> str:
+def _blame_an_axis(factor: float, sharding: Sharding) -> str | None:
     axes = [axis for axis in sharding.axes if axis[1] > 1]
     for count in range(1, len(axes) + 1):
         for way, ratio in (("large", factor), ("small", 1 / factor)):
@@ -262,4 +264,4 @@ def _describe_factor(factor: float, sharding: Sharding) -> str:
                     f"off by a factor of {round(ratio)} (too {way}), the size of "
                     f"{' or of '.join(fitting)}: perhaps {cause}, or a count is that of one rank"
                 )
-    return f"off by a factor of {factor:.6g}, which is no axis's size"
+    return None

@@ -54,14 +54,18 @@ class Sharded:
         pending = tuple(axis for axis, p in x.placements.items() if p == Partial())
         terms = mesh.group(*pending) if pending else None
         if terms and terms.size > 1 and x.dtype.kind != "b":
-            # Each rank adds its own noise and takes away its neighbour's, so the sum is unchanged.
-            own, neighbours = (noise(x.shape, (terms.rank + hop) % terms.size) for hop in (0, 1))
-            if x.dtype.kind in "iu":
-                change = ((9 * own).astype(int) - (9 * neighbours).astype(int)).astype(x.dtype)
-            else:
-                change = (own - neighbours) * (largest(self.array) or 1) / 2
-            x.local[...] = widen(x.local) + mesh.xp.asarray(change[x.slices])
+            # Each rank adds its own offset and takes away the next one's, so the sum is unchanged.
+            own, following = (self._offset((terms.rank + hop) % terms.size) for hop in (0, 1))
+            x.local[...] = widen(x.local) + mesh.xp.asarray(np.subtract(own, following)[x.slices])
         return x._needing_grad(requires_grad)
+
+    def _offset(self, term: int) -> np.ndarray:
+        """The first outweighs the values and the others, so two terms always differ in sign."""
+        offset = np.tanh(noise(self.array.shape, term)) / 2
+        offset = offset + 2 * np.sign(offset) * (term == 0)
+        if self.array.dtype.kind in "iu":
+            return np.asarray(10 * offset).astype(int).astype(self.array.dtype)
+        return np.asarray(offset * (largest(self.array) or 1))
 
 
 def noise(shape: Sequence[int], seed: int) -> np.ndarray:
