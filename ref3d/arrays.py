@@ -62,6 +62,10 @@ def as_matrix(x: Array, row_dims: int = -1) -> Array:
 
 
 def row_blocks(x: Array) -> Iterator[slice]:
-    """Cut `x`'s first dim into blocks that stay in the cache over several passes."""
-    rows = max(1, CACHE_BLOCK // max(1, math.prod(x.shape[1:])))
+    """Cut `x`'s first dim into blocks that stay in the cache over several passes.
+
+    A GPU gets one block: there, what costs is the number of passes that are started.
+    """
+    rows = CACHE_BLOCK // max(1, math.prod(x.shape[1:])) if isinstance(x, np.ndarray) else len(x)
+    rows = max(1, rows)
     return (slice(start, start + rows) for start in range(0, x.shape[0], rows))

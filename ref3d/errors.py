@@ -29,6 +29,14 @@ class TooLargeError(Ref3dError, MemoryError):
     """A model that cannot fit in this machine's memory."""
 
 
+class UnavailableError(Ref3dError, RuntimeError):
+    """A backend or device that this machine lacks."""
+
+
+class DeviceError(Ref3dError, RuntimeError):
+    """A GPU, or a link between GPUs, has failed."""
+
+
 class MismatchError(Ref3dError, RuntimeError):
     """The ranks of a group made calls that do not belong together."""
 

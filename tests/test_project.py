@@ -7,10 +7,11 @@ import re
 import pytest
 from support import ROOT, python
 
-ORDER = ["errors", "arrays", "layout", "partition", "comm", "tensor", "nn", "models"]
+ORDER = ["errors", "arrays", "layout", "partition", "comm", "backends", "tensor", "nn", "models"]
 ORDER += ["pipeline", "training", "testing", "cli"]
 PUBLIC = [
     "",
+    ".backends",
     ".nn",
     ".partition",
     ".models",

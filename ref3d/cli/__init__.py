@@ -8,6 +8,7 @@
 """
 
 import argparse
+import contextlib
 import io
 import os
 import sys
@@ -15,15 +16,17 @@ from collections.abc import Sequence
 from typing import NoReturn
 
 from ref3d import __version__
-from ref3d.cli import schedule, train, verify
+from ref3d.cli import backends, schedule, train, verify
+from ref3d.comm import mpi, registry
 from ref3d.errors import RankError, Ref3dError
 
-COMMANDS = {"train": train, "verify": verify, "schedule": schedule}
+COMMANDS = {"train": train, "verify": verify, "schedule": schedule, "backends": backends}
 
 
 class _Parser(argparse.ArgumentParser):
     def error(self, message: str) -> NoReturn:
-        self.exit(2, f"ref3d: error: {message}; see {self.prog} --help\n")
+        first = all(os.environ.get(name, "0") == "0" for name in mpi.RANK_VARIABLES)
+        self.exit(2, f"ref3d: error: {message}; see {self.prog} --help\n" if first else None)
 
 
 def make_parser() -> argparse.ArgumentParser:
@@ -47,8 +50,22 @@ def main(argv: Sequence[str] | None = None) -> int:
     flags = make_parser().parse_args(argv)
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(errors="replace")  # a sample in any script, on any terminal
+    # Under mpiexec every process runs this command, and one of them speaks for all.
+    launches = hasattr(flags, "backend") and registry.uses_mpi(registry.default_name(flags.backend))
+    shared = launches and mpi.problem() is None
+    flags.speaks = not shared or mpi.is_first()
+    with contextlib.ExitStack() as stack:
+        if not flags.speaks:
+            nowhere = stack.enter_context(open(os.devnull, "w"))
+            stack.enter_context(contextlib.redirect_stdout(nowhere))
+            stack.enter_context(contextlib.redirect_stderr(nowhere))
+        return _run(flags, mpi.in_unison() if shared else contextlib.nullcontext())
+
+
+def _run(flags: argparse.Namespace, setting: contextlib.AbstractContextManager[None]) -> int:
     try:
-        return COMMANDS[flags.command].run(flags)
+        with setting:
+            return COMMANDS[flags.command].run(flags)
     except Ref3dError as error:
         cause = error.__cause__ if isinstance(error, RankError) else error
         if isinstance(cause, MemoryError) and not isinstance(cause, Ref3dError):

@@ -7,7 +7,8 @@ from collections.abc import Callable
 from typing import Any
 
 from ref3d.comm.algorithms import ALGORITHMS
-from ref3d.comm.launch import BACKENDS, DEVICES, check_world_size, choose_backend
+from ref3d.comm.launch import check_world_size
+from ref3d.comm.registry import DEVICES, choose
 from ref3d.errors import UsageError
 from ref3d.models.gpt import DTYPES, GPTConfig
 from ref3d.pipeline import Schedule
@@ -72,8 +73,9 @@ def add_run_flags(parser: argparse.ArgumentParser, steps: int, dtype: str) -> No
     add("--bucket-bytes", Layout.bucket_bytes, "gradients are fused into buckets of this size")
     add("--algorithm", "direct", "of the collectives", choices=ALGORITHMS)
     add("--node-size", None, "ranks in a node, for --algorithm hierarchical")
-    add("--backend", None, "(default: $REF3D_BACKEND, or shm)", choices=BACKENDS)
-    add("--device", None, "(default: $REF3D_DEVICE, or cpu)", choices=DEVICES)
+    about = "shm, threads, mpi, nccl, or see `ref3d backends` (default: $REF3D_BACKEND, or shm)"
+    add("--backend", None, about, type=str, metavar="NAME")
+    add("--device", None, "(default: $REF3D_DEVICE, or cpu; cuda for nccl)", choices=DEVICES)
 
     add = adder(parser, "model")
     add("--layers", GPTConfig.layers, "transformer blocks")
@@ -126,9 +128,9 @@ def read_pipeline(flags: argparse.Namespace) -> dict[str, Any]:
 
 
 def read_run(flags: argparse.Namespace) -> Run:
-    choose_backend(flags.backend, flags.device)
     pipeline = read_pipeline(flags)
-    check_world_size(flags.tp * flags.dp * pipeline["pp"])
+    ranks = check_world_size(flags.tp * flags.dp * pipeline["pp"], flags.backend)
+    where = choose(flags.backend, flags.device, ranks)
 
     def taken(names: str) -> dict[str, Any]:
         return {name: getattr(flags, name) for name in names.split()}
@@ -140,5 +142,12 @@ def read_run(flags: argparse.Namespace) -> Run:
     optimizer = OPTIMIZERS[flags.optimizer](WarmupCosine(flags.lr, warmup, flags.steps), **decay)
     layout = Layout(**pipeline, **others)
     return Run(
-        config, layout, optimizer, flags.steps, flags.batch_size, flags.clip or None, flags.seed
+        config,
+        layout,
+        optimizer,
+        flags.steps,
+        flags.batch_size,
+        flags.clip or None,
+        flags.seed,
+        *where,
     )

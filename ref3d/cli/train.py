@@ -15,7 +15,6 @@ from ref3d.cli import summary
 from ref3d.cli.flags import add_run_flags, adder, at_least, read_run
 from ref3d.cli.terminal import console, printable, to_json, writer
 from ref3d.comm.communicator import Communicator
-from ref3d.comm.launch import launch
 from ref3d.models import GPT
 from ref3d.training.batches import cut_inputs
 from ref3d.training.run import Run, progress, train
@@ -35,19 +34,19 @@ def run(flags: argparse.Namespace) -> int:
     job = read_run(flags)
     model = job.check()
     corpus = read_corpus(flags.files, job.config.seq_len, flags.encoding)
-    where: dict[str, Any] = {"backend": flags.backend, "device": flags.device}
-    out, ranks = console(stderr=flags.json), job.layout.world_size
+    out = console(stderr=flags.json)
 
-    with writer(flags.metrics, [*flags.files, flags.schedule]) as write:
+    with writer(flags.metrics if flags.speaks else None, [*flags.files, flags.schedule]) as write:
         summary.show_layout(out, job, corpus, model)
         if flags.show_plan:
-            out.print(launch(_plan, ranks, args=(job,), **where)[0] + "\n", soft_wrap=True)
+            out.print(job.launch(_plan, job)[0] + "\n", soft_wrap=True)
         with _following(job, write) as last:
-            args = job, corpus, flags.eval_every, flags.sample
-            reports = launch(train, ranks, args=args, **where)
+            reports = job.launch(train, job, corpus, flags.eval_every, flags.sample)
 
     stats, sample = [each.stats for each in reports], reports[0].sample.decode(errors="replace")
     speed = job.steps * job.batch_size * job.config.seq_len / stats[0].seconds
+    if not last:  # under mpiexec, only rank 0's process has followed the run
+        return 0
     if flags.json:
         figures = {name: last[name] for name in ("step", "loss", "val_loss")}
         ranks_json = list(map(summary.rank_figures, stats))

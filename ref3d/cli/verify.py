@@ -6,7 +6,6 @@ from typing import Any
 from ref3d.cli.flags import add_run_flags, read_run
 from ref3d.cli.summary import headline
 from ref3d.cli.terminal import console, table, to_json
-from ref3d.comm.launch import launch
 from ref3d.errors import UsageError
 from ref3d.nn import cross_entropy
 from ref3d.testing.training import TOLERANCE, StepReport, compare_training
@@ -30,8 +29,7 @@ def run(flags: argparse.Namespace) -> int:
         console().print(headline(job, corpus, model), soft_wrap=True)
     batches = [corpus.batch(job.seed, step + 1, job.batch_size) for step in range(job.steps)]
     args = job.make_layers, cross_entropy, batches, job.layout, job.trainer_options
-    where = {"backend": flags.backend, "device": flags.device}
-    reports = launch(compare_training, job.layout.world_size, args=args, **where)[0]
+    reports = job.launch(compare_training, *args)[0]
     if flags.json:
         print(to_json(_figures(reports)))
     else:

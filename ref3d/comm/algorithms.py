@@ -13,6 +13,7 @@ In each, one rank finishes each piece and the others copy it, so all ranks get t
 
 from collections.abc import Sequence
 from dataclasses import dataclass
+from typing import Any
 
 from ref3d.arrays import Array, namespace
 from ref3d.comm import direct
@@ -121,7 +122,7 @@ class Algorithm:
 
     def all_reduce(self, link: Link, x: Array, op: str, out: Array) -> Task[None]:
         if self.name == "direct":
-            return (yield from direct.all_reduce(link, x, op, out))
+            return (yield from _fastest(link).all_reduce(link, x, op, out))
         yield from link.agree()
         out[...] = x
         if self.node_size:
@@ -130,11 +131,17 @@ class Algorithm:
             yield from (ring_all_reduce if self.name == "ring" else tree_all_reduce)(link, out, op)
 
     def reduce_scatter(self, link: Link, pieces: list[Array], op: str, out: Array) -> Task[None]:
-        function = ring_reduce_scatter if self.name == "ring" else direct.reduce_scatter
+        function = ring_reduce_scatter if self.name == "ring" else _fastest(link).reduce_scatter
         return function(link, pieces, op, out)
 
     def all_gather(self, link: Link, pieces: list[Array]) -> Task[None]:
-        return (ring_all_gather if self.name == "ring" else direct.all_gather)(link, pieces)
+        return (ring_all_gather if self.name == "ring" else _fastest(link).all_gather)(link, pieces)
+
+
+def _fastest(link: Link) -> Any:
+    """The device's own collectives, if it has any and the arrays are there; else direct.py's."""
+    device = link.endpoint.device
+    return device if device.has_collectives and link.call.on_device and link.size > 1 else direct
 
 
 DIRECT = Algorithm("direct")

@@ -28,7 +28,12 @@ class Call(NamedTuple):
     dtype: np.dtype | None = None
     shape: Shape | None = None
     free_dim: int | None = None  # a dim whose length may differ between ranks
+    on_device: bool | None = None  # whether the array is CuPy's; None where this rank has none
     own: Any = None  # whatever else the others need to know, and need not agree with
+
+    @property
+    def is_collective(self) -> bool:
+        return self.name not in ("send", "recv")
 
     def terms(self) -> tuple[Any, ...]:
         """What all ranks in the call must agree on."""
@@ -36,10 +41,11 @@ class Call(NamedTuple):
         if shape is not None and free is not None:
             shape = shape[:free] + shape[free + 1 :]
         # np.dtype("float64") == None is true, so a missing dtype needs an entry of its own.
-        return self.name, self.options, self.dtype is None, self.dtype, shape
+        return self.name, self.options, self.on_device, self.dtype is None, self.dtype, shape
 
     def __str__(self) -> str:
         array = [] if self.dtype is None else [f"{self.dtype} {self.shape}".removesuffix(" None")]
+        array = [f"{text} on the GPU" if self.on_device else text for text in array]
         options = [f"{name}={value!r}" for name, value in self.options]
         return f"{self.name}({', '.join(array + options)}) on {self.group}"
 
@@ -102,6 +108,7 @@ def describe_mismatch(calls: Mapping[int, Call]) -> str:
         "collectives": lambda call: call.name,
         "dtypes": lambda call: str(call.dtype),
         "shapes": lambda call: call.terms()[-1],
+        "kinds of array": lambda call: call.on_device,
         "arguments": lambda call: call.options,
     }
     what = next(name for name, of in differences.items() if any(of(c) != of(first) for c in others))

@@ -40,7 +40,7 @@ class Communicator:
         self._made: Counter[Any] = Counter()  # calls so far: collectives, and each way per peer
         self.rank = self._members.index(endpoint.transport.rank)
         self.size = len(self._members)
-        self.xp = endpoint.transport.xp
+        self.xp = endpoint.device.xp
 
     def __repr__(self) -> str:
         return f"Communicator({self._name}, rank={self.rank}, size={self.size})"
@@ -147,7 +147,7 @@ class Communicator:
         if isinstance(x, list | tuple):
             if out is not None or split_dim or concat_dim:
                 raise UsageError("all_to_all of a list takes no dims and no out; pass one array")
-            call = self._call("all_to_all")._replace(dtype=pieces[0].dtype, own=own)
+            call = self._call("all_to_all", pieces[0])._replace(shape=None, own=own)
             return self._collective(call, operations.all_to_all, pieces).wait()
         split, concat = positive_dim(split_dim, x.ndim), positive_dim(concat_dim, x.ndim)
         call = self._call("all_to_all", x, concat, split_dim=split, concat_dim=concat)
@@ -156,7 +156,7 @@ class Communicator:
 
     def barrier(self) -> None:
         """Wait until every rank of the group has come this far."""
-        self._collective(self._call("barrier"), Link.agree).wait()
+        self._collective(self._call("barrier")._replace(on_device=False), Link.agree).wait()
 
     # Between two ranks
 
@@ -206,13 +206,13 @@ class Communicator:
 
     def _share(self, name: str, own: Any, /, **agreed: Any) -> list[Any]:
         """Every rank's small, hashable `own`, in the headers alone."""
-        call = self._call(name)._replace(own=own, options=tuple(agreed.items()))
+        call = self._call(name)._replace(on_device=False, own=own, options=tuple(agreed.items()))
         return [each.own for each in self._collective(call, Link.agree).wait()]
 
     def _isend(self, x: Array, dst: int, note: Any) -> Handle[None]:
         x, dst = _array(x), self._peer("dst", dst)
         link = self._link(self._call("send", x, dst=dst), ("to", dst))
-        return self._endpoint.start(link.call, operations.send(link, x, dst, note))
+        return self._endpoint.start(link.call, operations.send(link, x, dst, note), x)
 
     def _irecv(self, src: int, out: Array, unpack: Callable[[Array, Any], T]) -> Handle[T]:
         src = self._peer("src", src)
@@ -221,11 +221,13 @@ class Communicator:
         def task() -> Task[T]:
             return unpack(*(yield from operations.recv(link, src, out)))
 
-        return self._endpoint.start(link.call, task())
+        return self._endpoint.start(link.call, task(), out)
 
     def _call(self, name: str, x: Array = None, free: int | None = None, /, **options: Any) -> Call:
-        dtype, shape = (None, None) if x is None else (x.dtype, x.shape)
-        return Call(name, self._name, call_site(), tuple(options.items()), dtype, shape, free)
+        about = name, self._name, call_site(), tuple(options.items())
+        if x is None:
+            return Call(*about)
+        return Call(*about, x.dtype, x.shape, free, on_device=not isinstance(x, np.ndarray))
 
     def _link(self, call: Call, series: Any) -> Link:
         """The n-th call of a series here meets the n-th there, whatever happens in between.
@@ -239,7 +241,7 @@ class Communicator:
         return Link(self._endpoint, self._members, self.rank, (self._context, number), call)
 
     def _collective(self, call: Call, operation: Callable[..., Task[T]], *args: Any) -> Handle[T]:
-        return self._endpoint.start(call, operation(self._link(call, "collective"), *args))
+        return self._endpoint.start(call, operation(self._link(call, "collective"), *args), args)
 
     def _by_algorithm(self, call: Call, operation: Callable[..., Task[T]], *args: Any) -> Handle[T]:
         if self._algorithm is not DIRECT and self._algorithm != DIRECT:
@@ -247,7 +249,8 @@ class Communicator:
         return self._collective(call, operation, self._algorithm, *args)
 
     def _scatter(self, call: Call, pieces: list[Array], root: int, out: Array) -> Handle[Array]:
-        own = (pieces[0].dtype, tuple(piece.shape for piece in pieces)) if pieces else None
+        shapes = tuple(piece.shape for piece in pieces)
+        own = (pieces[0].dtype, shapes, namespace(pieces[0]) is not np) if pieces else None
         return self._collective(call._replace(own=own), operations.scatter, pieces, root, out)
 
     def _peer(self, name: str, rank: int) -> int:
@@ -269,7 +272,7 @@ class Communicator:
             dim = positive_dim(dim, x.ndim)
             return operations.cut(x, dim, even_sizes(x.shape[dim], self.size))
         pieces = [_array(piece) for piece in x]
-        if len(pieces) != self.size or len({piece.dtype for piece in pieces}) > 1:
+        if len(pieces) != self.size or len({(type(piece), piece.dtype) for piece in pieces}) > 1:
             raise UsageError(
                 f"a list of pieces needs {self.size} arrays of one dtype, one per rank; "
                 f"this has {[str(piece.dtype) for piece in pieces]}"

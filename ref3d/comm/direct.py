@@ -60,7 +60,7 @@ def all_reduce(link: Link, x: Array, op: str, out: Array) -> Task[None]:
     if link.size == 2 and x.nbytes <= PIECE_BYTES:
         # Two ranks can swap whole arrays: as many bytes, in one round rather than two.
         return (yield from reduce_scatter(link, [x, x], op, out))
-    block = max(1, PIECE_BYTES // x.itemsize) * link.size
+    block = max(1, x.size if link.call.on_device else PIECE_BYTES // x.itemsize * link.size)
     for start in range(0, max(1, x.size), block):
         source, result = x[start : start + block], out[start : start + block]
         cuts = consecutive(even_sizes(source.size, link.size))

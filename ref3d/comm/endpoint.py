@@ -11,6 +11,7 @@ from time import perf_counter
 from typing import Any, Generic
 
 from ref3d.comm.calls import Call, encode
+from ref3d.comm.devices import Device
 from ref3d.comm.transport import Request, T, Task, Transport, Wait
 
 
@@ -33,12 +34,13 @@ class CommStats:
 class Handle(Generic[T]):
     """A call that has started. Leave its arrays alone until `wait` has returned."""
 
-    def __init__(self, endpoint: "Endpoint", call: Call, task: Task[T]) -> None:
-        self._endpoint, self._call, self._task = endpoint, call, task
+    def __init__(self, endpoint: "Endpoint", call: Call, task: Task[T], inputs: Any) -> None:
+        self._endpoint, self._call, self._task, self._inputs = endpoint, call, task, inputs
         self._needs: list[Request] = []
         self._finished = False
         self._result: Any = None
         self._error: Exception | None = None
+        self._event: Any = None  # on a GPU, the point at which the result is there
 
     def wait(self) -> T:
         """Block until the call has finished, and return its result."""
@@ -46,13 +48,14 @@ class Handle(Generic[T]):
             self._endpoint.wait(self)
         if self._error:
             raise self._error
+        self._endpoint.device.hand_over(self)
         return self._result
 
     def done(self) -> bool:
         """Whether `wait` would return at once."""
         if not self._finished:
             self._endpoint.transport.pause()
-            self._endpoint.progress()
+            self._endpoint.progress(flush=True)
         return self._finished
 
     def _advance(self) -> None:
@@ -65,6 +68,8 @@ class Handle(Generic[T]):
                 self._needs = list(next(self._task))
         except StopIteration as stop:
             self._finished, self._result = True, stop.value
+            self._endpoint.device.finished(self, self._inputs)
+            self._inputs = None
         except Exception as error:
             self._finished, self._error = True, error
             raise
@@ -73,23 +78,45 @@ class Handle(Generic[T]):
 class Endpoint:
     """What all of one rank's communicators share."""
 
-    def __init__(self, transport: Transport) -> None:
-        self.transport = transport
+    def __init__(self, transport: Transport, device: Device, on_one_machine: bool) -> None:
+        self.transport, self.device, self.on_one_machine = transport, device, on_one_machine
         self.stats = CommStats()
         self._pending: list[Handle[Any]] = []
 
-    def start(self, call: Call, task: Task[T]) -> Handle[T]:
-        handle = Handle(self, call, task)
+    def start(self, call: Call, task: Task[T], inputs: Any = None) -> Handle[T]:
+        ordered = self.device.has_collectives and call.is_collective and call.on_device is not False
+        if ordered:
+            self.settle()
+        handle = Handle(self, call, task, inputs if self.device.has_collectives else None)
         self._pending.append(handle)
-        self.progress()
+        self.progress(flush=False)
+        if ordered:
+            self.wait(handle)
         return handle
 
-    def progress(self) -> None:
-        began = perf_counter()
+    def settle(self) -> None:
+        """Where the order matters, queue the sends and receives so far, as one group."""
+        while self.device.has_collectives and (ungrouped := self._device_messages()):
+            self.wait(ungrouped[0])
+
+    def _device_messages(self) -> list[Handle[Any]]:
+        """The unfinished sends and receives of arrays that are, or may be, on the device."""
+        calls = ((handle, handle._call) for handle in self._pending if not handle._finished)
+        return [h for h, call in calls if not call.is_collective and call.on_device is not False]
+
+    def progress(self, flush: bool) -> None:
+        """Advance every call. With `flush`, a group of sends and receives that is ready goes."""
+        began, device = perf_counter(), self.device
         try:
             self.transport.poll()
-            for handle in self._pending:
-                handle._advance()
+            with device.communicating():
+                for handle in self._pending:
+                    handle._advance()
+                if flush and device.joined() and device.joined() == len(self._device_messages()):
+                    device.queue_group()
+                    for handle in self._pending:
+                        if not handle._finished:
+                            handle._advance()
         finally:
             self._pending = [handle for handle in self._pending if not handle._finished]
             self.stats.communication_seconds += perf_counter() - began
@@ -101,13 +128,16 @@ class Endpoint:
             for each in (handle, *self._pending):
                 peers = {request.peer for request in each._needs if not request.done}
                 by_peers.setdefault(tuple(peers), each._call)
-            return [Wait(encode(call), peers) for peers, call in by_peers.items()]
+            found = [Wait(encode(call), peers) for peers, call in by_peers.items()]
+            return sorted(found, key=lambda wait: wait.peers == (self.transport.rank,))
 
+        if self.device.joined():
+            self.progress(flush=True)
         while not handle._finished:
             began = perf_counter()
             self.transport.sleep(waits)
             self.stats.waiting_seconds += perf_counter() - began
-            self.progress()
+            self.progress(flush=True)
 
     def finish(self) -> None:
         """Complete the calls that the program never waited for: other ranks may need them."""

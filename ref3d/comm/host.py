@@ -20,15 +20,14 @@ from collections.abc import Callable
 from multiprocessing.connection import Connection
 from typing import IO, Any
 
-import cloudpickle
 import multiprocessing_logging
 
 from ref3d.comm import output, parcel
-from ref3d.comm.job import Job
+from ref3d.comm.job import Job, pack_error
 from ref3d.comm.processes import cores
 from ref3d.comm.shm import Inbox, ShmTransport
 from ref3d.comm.watch import Upstream, Watch
-from ref3d.errors import Ref3dError, UsageError, UsageTypeError
+from ref3d.errors import Ref3dError, UsageError
 
 
 class LogRelay(logging.Handler):
@@ -61,7 +60,7 @@ def main() -> None:
     try:
         _host(parcel.receive(caller.connection), caller)
     except Ref3dError as error:
-        caller.send("error", error, b"")
+        caller.send("error", pack_error(error))
     except EOFError:
         pass  # the caller has gone
     os._exit(0)
@@ -99,7 +98,7 @@ def _host(job: Job, caller: Upstream) -> None:
             for process in ranks.values():
                 process.join()
     logs.drain(patience=0.5 if failure else 60)  # a killed rank may hold the queue's lock
-    caller.send(*failure or ["end"])
+    caller.send(*("error", failure) if failure else ("end",))
 
 
 def _rank(
@@ -121,25 +120,13 @@ def _rank(
     message: tuple[Any, ...]
     try:
         with output.labelling(), output.as_rank(rank, lambda *line: host.send("print", *line)):
-            message = "result", rank, _pickle_result(job, rank, job.run_rank(transport))
+            message = "result", rank, job.pickle_result(rank, job.run_rank(transport, rank))
     except Ref3dError as error:
-        message = "error", error, b""
-        with contextlib.suppress(Exception):
-            message = "error", error, cloudpickle.dumps(error.__cause__)
+        message = "error", pack_error(error)
     flush_logs()
     sys.stdout.flush()
     host.send(*message)
     os._exit(0)
-
-
-def _pickle_result(job: Job, rank: int, result: Any) -> bytes:
-    try:
-        return cloudpickle.dumps(result)
-    except Exception as error:
-        raise UsageTypeError(
-            f"cannot pickle the result of rank {rank}, from {job.describe()}: {error}. "
-            "Return arrays and plain values"
-        ) from None
 
 
 def _adopt_logging() -> Callable[[], None]:

@@ -25,9 +25,11 @@ class Link:
         self._calls: list[Call] = []
 
     def among(self, ranks: list[int]) -> "Link":
-        """The same call, seen by some of its ranks, this one included."""
+        """The same call, once agreed, seen by some of its ranks, this one included."""
         members = tuple(self.members[rank] for rank in ranks)
-        return Link(self.endpoint, members, ranks.index(self.rank), self.tag, self.call)
+        link = Link(self.endpoint, members, ranks.index(self.rank), self.tag, self.call)
+        link._calls = [self._calls[rank] for rank in ranks]
+        return link
 
     def announce(self) -> None:
         """Start to swap headers. The next `exchange` checks them, once its own sends are off."""
@@ -54,13 +56,24 @@ class Link:
 
     def exchange(self, sends: Mapping[int, Array], recvs: Mapping[int, Array]) -> Task[None]:
         """Send arrays and fill contiguous buffers, all at once. Both ends know the sizes."""
-        transport, requests, sent = self.endpoint.transport, [], 0
-        for peer, array in sends.items():
-            if array.nbytes:
-                requests.append(transport.send(self.members[peer], self.tag, _bytes(array)))
-                sent += array.nbytes * (peer != self.rank)
+        self.count(sum([array.nbytes for peer, array in sends.items() if peer != self.rank]))
+        if isinstance(next(iter((sends or recvs).values()), None), np.ndarray | None):
+            return self.exchange_on_host(sends, recvs)
+        return self.endpoint.device.exchange(self, sends, recvs)
+
+    def count(self, sent: int) -> None:
         if sent:
             self.endpoint.stats.bytes_sent[self.call.name, self.call.group] += sent
+
+    def exchange_on_host(
+        self, sends: Mapping[int, Array], recvs: Mapping[int, Array]
+    ) -> Task[None]:
+        transport = self.endpoint.transport
+        requests = [
+            transport.send(self.members[peer], self.tag, _bytes(array))
+            for peer, array in sends.items()
+            if array.nbytes
+        ]
         if self._headers:
             yield from self.agree()
         for peer, buffer in recvs.items():

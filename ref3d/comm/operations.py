@@ -24,9 +24,12 @@ def _room(xp: Any, shape: Shape, dtype: np.dtype, out: Array, x: Array = None) -
     """A contiguous array for a result: `out` itself, when writing there cannot spoil `x`."""
     if out is None:
         return xp.empty(shape, dtype)
-    if getattr(out, "shape", None) != shape or out.dtype != dtype:
-        found = f"{out.dtype} {out.shape}" if hasattr(out, "shape") else type(out).__name__
-        raise UsageError(f"out must be an array of {dtype} {shape}, like the result, not {found}")
+    if not isinstance(out, xp.ndarray) or out.shape != shape or out.dtype != dtype:
+        found = f" of {out.dtype} {out.shape}" if hasattr(out, "shape") else ""
+        raise UsageError(
+            f"out must be a {xp.__name__} array of {dtype} {shape}, like the result, "
+            f"not a {type(out).__module__}.{type(out).__name__}{found}"
+        )
     if not getattr(out.flags, "writeable", True):
         raise UsageError("out is read-only; pass an array that can be written")
     usable = out.flags.c_contiguous and (x is None or x is out or not xp.may_share_memory(x, out))
@@ -94,8 +97,8 @@ def gather(
 def scatter(link: Link, pieces: Sequence[Array], root: int, out: Array) -> Task[Array]:
     """Give rank r the root's `pieces[r]`. A broadcast is a scatter of equal pieces."""
     calls = yield from link.agree()
-    dtype, shapes = calls[root].own
-    result = _room(link.endpoint.transport.xp, shapes[link.rank], dtype, out)
+    dtype, shapes, on_device = calls[root].own
+    result = _room(link.endpoint.device.xp if on_device else np, shapes[link.rank], dtype, out)
     if link.rank == root:
         yield from link.exchange({peer: pieces[peer] for peer in link.others}, {})
         result[...] = pieces[root]
@@ -128,6 +131,8 @@ def send(link: Link, x: Array, dst: int, note: Any) -> Task[None]:
     transport, peer, (context, number) = link.endpoint.transport, link.members[dst], link.tag
     header = transport.send(peer, link.tag, pickle.dumps((encode(link.call), note)))
     asked = transport.recv(peer, (context, number + 1))
+    if link.call.on_device and link.endpoint.device.has_collectives:
+        yield [header, asked]  # there, a send that nobody has asked for would block the rest
     yield from link.exchange({dst: x}, {})
     del x
     yield [header, asked]
@@ -141,6 +146,6 @@ def recv(link: Link, src: int, out: Array) -> Task[tuple[Array, Any]]:
     encoded, note = pickle.loads(header.data)
     call = decode(encoded)
     assert call.shape is not None and call.dtype is not None
-    result = _room(transport.xp, call.shape, call.dtype, out)
+    result = _room(link.endpoint.device.xp if call.on_device else np, call.shape, call.dtype, out)
     yield from link.exchange({}, {src: result})
     return _deliver(result, out), note

@@ -8,7 +8,6 @@ caller --- host --+-- rank 0       The host is a fresh interpreter. It has its B
 import contextlib
 import logging
 import os
-import pickle
 import signal
 import socket
 import subprocess
@@ -17,9 +16,9 @@ from multiprocessing.connection import Connection
 from typing import Any
 
 from ref3d.comm import output
-from ref3d.comm.job import Job
+from ref3d.comm.job import Job, unpack_error
 from ref3d.comm.parcel import Parcel
-from ref3d.errors import Ref3dError, UsageTypeError
+from ref3d.errors import Ref3dError
 
 BLAS_THREADS = (
     "OMP_NUM_THREADS",
@@ -53,7 +52,7 @@ def run(job: Job) -> list[Any]:
                 start_new_session=True,
             )
         try:
-            return _converse(channel, job.world_size, parcel)
+            return _converse(channel, job, parcel)
         finally:
             channel.close()  # the host's cue to stop its ranks
             with contextlib.suppress(subprocess.TimeoutExpired):
@@ -70,7 +69,7 @@ def _environment(ranks: int) -> dict[str, str]:
     return KEEP_FREED_MEMORY | dict(os.environ) | dict.fromkeys(BLAS_THREADS, str(threads))
 
 
-def _converse(channel: Connection, ranks: int, parcel: Parcel) -> Any:
+def _converse(channel: Connection, job: Job, parcel: Parcel) -> Any:
     """Send the job, then pass on what the ranks say until they have all finished."""
 
     def ask(action: Any, *args: Any) -> Any:
@@ -91,13 +90,11 @@ def _converse(channel: Connection, ranks: int, parcel: Parcel) -> Any:
             case "log", fields:
                 _log(logging.makeLogRecord(fields))
             case "result", rank, pickled:
-                results[rank] = _unpickle(rank, pickled)
-            case "error", error, cause:
-                with contextlib.suppress(Exception):  # not every exception can be rebuilt
-                    error.__cause__ = pickle.loads(cause)
-                raise error
+                results[rank] = job.unpickle_result(rank, pickled)
+            case "error", packed:
+                raise unpack_error(packed)
             case ("end",):
-                return [results[rank] for rank in range(ranks)]
+                return [results[rank] for rank in range(job.world_size)]
 
 
 def _log(record: logging.LogRecord) -> None:
@@ -106,12 +103,3 @@ def _log(record: logging.LogRecord) -> None:
         logger.handle(record)
     else:
         output.show("stderr", logging.Formatter().format(record) + "\n")
-
-
-def _unpickle(rank: int, pickled: bytes) -> Any:
-    try:
-        return pickle.loads(pickled)
-    except Exception as error:
-        raise UsageTypeError(
-            f"cannot unpickle the result of rank {rank} ({error}); return arrays and plain values"
-        ) from error

@@ -8,7 +8,7 @@ import ctypes
 import random
 import threading
 import time
-from collections import defaultdict, deque
+from collections import deque
 from collections.abc import Callable
 from queue import SimpleQueue
 from typing import Any
@@ -16,9 +16,10 @@ from typing import Any
 from ref3d.comm import output
 from ref3d.comm.communicator import Communicator
 from ref3d.comm.deadlock import find_deadlock, timed_out
+from ref3d.comm.devices import Device
 from ref3d.comm.endpoint import Endpoint
 from ref3d.comm.job import Job
-from ref3d.comm.transport import Request, Tag, Transport, Wait
+from ref3d.comm.transport import Matcher, Request, Tag, Transport, Wait
 from ref3d.errors import Ref3dError
 
 WATCH_SECONDS = 0.2
@@ -81,28 +82,19 @@ class Turns:
 class ThreadTransport(Transport):
     def __init__(self, turns: Turns, rank: int, size: int) -> None:
         self.rank, self.size, self._turns = rank, size, turns
-        self._early: dict[tuple[int, Tag], deque[bytes]] = defaultdict(deque)
-        self._expected: dict[tuple[int, Tag], deque[Request]] = defaultdict(deque)
+        self._matcher = Matcher()
         self._news = False
 
     def send(self, dst: int, tag: Tag, data: bytes | memoryview) -> Request:
-        peer, key = self._turns.transports[dst], (self.rank, tag)
+        peer = self._turns.transports[dst]
         with self._turns.changing:
-            if key in peer._expected:
-                _fill(_pop(peer._expected, key), data)
+            if peer._matcher.arrive(self.rank, tag, data):
                 peer._news = True
                 self._turns.wake(dst)
-            else:
-                peer._early[key].append(bytes(data))
         return Request(dst, done=True)
 
     def recv(self, src: int, tag: Tag, into: memoryview | None = None) -> Request:
-        request, key = Request(src, into), (src, tag)
-        if key in self._early:
-            _fill(request, _pop(self._early, key))
-        else:
-            self._expected[key].append(request)
-        return request
+        return self._matcher.expect(src, tag, into)
 
     def poll(self) -> None:
         if self._turns.error:
@@ -122,26 +114,11 @@ class ThreadTransport(Transport):
         self._turns.await_turn(self.rank)
 
 
-def _pop(queues: dict[Any, deque[Any]], key: Any) -> Any:
-    item = queues[key].popleft()
-    if not queues[key]:
-        del queues[key]
-    return item
-
-
-def _fill(request: Request, data: bytes | memoryview) -> None:
-    if request.data is None:
-        request.data = bytes(data)
-    else:
-        request.data[:] = data
-    request.done = True
-
-
 def solo() -> Communicator:
     """A group of one rank, for use without `launch`."""
     turns = Turns(1, None)
     turns.ready.clear()  # the caller has the turn
-    return Communicator(Endpoint(turns.transports[0]), [0])
+    return Communicator(Endpoint(turns.transports[0], Device(), on_one_machine=True), [0])
 
 
 def run(job: Job) -> list[Any]:
@@ -152,7 +129,7 @@ def run(job: Job) -> list[Any]:
         try:
             turns.await_turn(rank)
             with output.as_rank(rank, output.show):
-                results[rank] = job.run_rank(turns.transports[rank])
+                results[rank] = job.run_rank(turns.transports[rank], rank)
             with turns.changing:
                 turns.returned.add(rank)
                 turns.hand_over()

@@ -4,10 +4,9 @@ Matching calls, checking them, collectives, sub-groups and handles are built on 
 """
 
 from abc import ABC, abstractmethod
+from collections import defaultdict, deque
 from collections.abc import Callable, Generator
 from typing import Any, NamedTuple, TypeAlias, TypeVar
-
-import numpy as np
 
 Tag: TypeAlias = tuple[int, int]  # (a communicator's context, a call's number), each below 2**63
 
@@ -43,7 +42,6 @@ class Transport(ABC):
 
     rank: int
     size: int
-    xp: Any = np
 
     @abstractmethod
     def send(self, dst: int, tag: Tag, data: bytes | memoryview) -> Request:
@@ -64,3 +62,42 @@ class Transport(ABC):
 
     def pause(self) -> None:  # noqa: B027
         """Let other ranks run. Only a backend whose ranks take turns needs this."""
+
+
+class Matcher:
+    """Pairs whole messages with the requests for them, whichever comes first."""
+
+    def __init__(self) -> None:
+        self._early: dict[tuple[int, Tag], deque[Any]] = defaultdict(deque)
+        self._expected: dict[tuple[int, Tag], deque[Request]] = defaultdict(deque)
+
+    def arrive(self, src: int, tag: Tag, data: bytes | memoryview) -> bool:
+        """Return whether a request was waiting. If none was, `data` is copied."""
+        if waiting := (src, tag) in self._expected:
+            _fill(_pop(self._expected, (src, tag)), data)
+        else:
+            self._early[src, tag].append(bytes(data))
+        return waiting
+
+    def expect(self, src: int, tag: Tag, into: memoryview | None) -> Request:
+        request = Request(src, into)
+        if (src, tag) in self._early:
+            _fill(request, _pop(self._early, (src, tag)))
+        else:
+            self._expected[src, tag].append(request)
+        return request
+
+
+def _pop(queues: dict[Any, deque[Any]], key: Any) -> Any:
+    item = queues[key].popleft()
+    if not queues[key]:
+        del queues[key]
+    return item
+
+
+def _fill(request: Request, data: bytes | memoryview) -> None:
+    if request.data is None:
+        request.data = bytes(data)
+    else:
+        request.data[:] = data
+    request.done = True

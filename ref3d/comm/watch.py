@@ -10,13 +10,13 @@ from multiprocessing.connection import Connection, wait
 from typing import IO, Any, TypeAlias
 
 from ref3d.comm.deadlock import find_deadlock, timed_out, whereabouts
-from ref3d.comm.job import Job
+from ref3d.comm.job import Job, pack_error
 from ref3d.comm.shm import Inbox, sleepers
 from ref3d.errors import RankError, Ref3dError
 
 WATCH_SECONDS = 0.2
 
-Failure: TypeAlias = tuple[str, Ref3dError, bytes]  # "error", the error, and its pickled cause
+Failure: TypeAlias = bytes  # a packed error
 
 
 class Upstream:
@@ -71,7 +71,7 @@ class Watch:
         except (EOFError, OSError):
             return self._death(self.listening[reader])
         if message[0] == "error":
-            return message
+            return message[1]
         self.caller.send(*message)
         if message[0] == "result":
             self.returned.add(self.listening.pop(reader))
@@ -86,7 +86,7 @@ class Watch:
         error: Ref3dError | None = find_deadlock(asleep, self.returned)
         if not error and self.listening and job.timeout is not None and elapsed > job.timeout:
             error = timed_out(job.timeout, job.world_size, asleep, self.returned)
-        return ("error", error, b"") if error else None
+        return pack_error(error) if error else None
 
     def _death(self, rank: int) -> Failure:
         self.processes[rank].join(2)
@@ -104,4 +104,4 @@ class Watch:
             details.append(
                 f"The others were stopped:\n{whereabouts(others, sleepers(self.inboxes))}"
             )
-        return "error", RankError(rank, what, "\n\n".join(filter(None, details))), b""
+        return pack_error(RankError(rank, what, "\n\n".join(filter(None, details))))

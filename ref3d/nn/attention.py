@@ -29,12 +29,14 @@ Tile = tuple[slice, slice, slice]  # some sequences, some of their queries, and 
 
 def _tiles(qkv: Array) -> list[Tile]:
     batch, seq, heads = qkv.shape[:3]
-    rows = max(1, 2 * CACHE_BLOCK // max(1, heads * seq * min(seq, TILE)))
+    rows, queries = max(1, batch), max(1, seq)  # a GPU takes all at once
+    if isinstance(qkv, np.ndarray):
+        rows, queries = max(1, 2 * CACHE_BLOCK // max(1, heads * seq * min(seq, TILE))), TILE
     return [
         (slice(row, min(batch, row + rows)), slice(start, end), slice(0, end))
         for row in range(0, batch, rows)
-        for start in range(0, seq, TILE)
-        for end in [min(seq, start + TILE)]
+        for start in range(0, seq, queries)
+        for end in [min(seq, start + queries)]
     ]
 
 
@@ -46,9 +48,11 @@ def _by_head(qkv: Array) -> Array:
 def _probabilities(qkv: Array) -> Iterator[Array]:
     """Each tile's softmax(q kᵀ / √d), as [batch heads keys queries], which is faster."""
     xp, (q, k, _) = namespace(qkv), _by_head(qkv)
-    future = xp.tril(xp.full((TILE, TILE), -np.inf, qkv.dtype), -1)
+    tiles = _tiles(qkv)
+    most = tiles[0][1].stop if tiles else 0
+    future = xp.tril(xp.full((most, most), -np.inf, qkv.dtype), -1)
     ones = xp.ones((1, qkv.shape[1]), qkv.dtype)
-    for rows, queries, keys in _tiles(qkv):
+    for rows, queries, keys in tiles:
         count = queries.stop - queries.start
         p = k[rows, :, keys] @ (q[rows, :, queries] * qkv.shape[4] ** -0.5).mT
         p[:, :, queries] += future[:count, :count]

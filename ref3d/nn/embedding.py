@@ -18,40 +18,47 @@ from ref3d.tensor.op import Context, custom_op
 from ref3d.tensor.random import Key
 
 
-def check_ids(ids: Array, vocab: int, what: str, fix: str) -> None:
+def check_ids(ids: Array, vocab: int, what: str, ctx: Context, ignored: Array = False) -> None:
     if ids.dtype.kind not in "iu":
         raise UsageTypeError(f"{what}s must be integers, not {ids.dtype}")
-    if (strays := ids[(ids < 0) | (ids >= vocab)]).size:
-        raise OutOfRangeError(f"{what} {strays[0]} is outside a vocabulary of {vocab}; {fix}")
+    valid = ((ids >= 0) & (ids.astype(np.int64) < vocab)) | ignored
+    stray = f"a {what}"
+    if isinstance(ids, np.ndarray) and not valid.all():  # looking on a GPU would stall it
+        stray = f"{what} {ids[~valid][0]}"
+    message = f"{stray} is outside a vocabulary of {vocab}; use 0 to {vocab - 1}"
+    ctx.require(valid.all(), OutOfRangeError(message))
 
 
-def own_ids(ids: Array, rows: slice) -> tuple[Array, Array]:
-    """The flat positions of the ids that fall in this rank's `rows`, and their local rows."""
-    ids = ids.reshape(ids.size).astype(np.intp)
-    (positions,) = ((ids >= rows.start) & (ids < rows.stop)).nonzero()
-    return positions, ids[positions] - rows.start
+def own_ids(ids: Array, held: slice) -> tuple[Array, Array]:
+    """For each of the flat ids, whether it is in this rank's rows, and its local row or else 0."""
+    rows = ids.reshape(ids.size).astype(np.int64) - held.start
+    mine = (rows >= 0) & (rows < held.stop - held.start)
+    return mine, rows * mine
 
 
 @custom_op("..., vocab width -> ... width", summed="vocab")
 def embed(ids: Array, table: Array, *, ctx: Context) -> Array:
-    vocab = ctx.shape("table")[0]
-    check_ids(ids, vocab, "token id", f"use ids from 0 to {vocab - 1}")
-    positions, rows = own_ids(ids, ctx.slices("table")[0])
-    out = namespace(table).zeros((ids.size, table.shape[1]), table.dtype)
-    out[positions] = table[rows]
-    return out.reshape(*ids.shape, table.shape[1])
+    check_ids(ids, ctx.shape("table")[0], "token id", ctx)
+    xp, shape = namespace(table), (*ids.shape, table.shape[1])
+    if not len(table):
+        return xp.zeros(shape, table.dtype)
+    mine, rows = own_ids(ids, ctx.slices("table")[0])
+    return xp.where(mine[:, None], table[rows], 0).reshape(shape)
 
 
 @embed.gradient("table")
 def _(g: Array, ids: Array, ctx: Context) -> Array:
-    """`np.add.at(grad, rows, g)`, but faster: sort by row, and sum each run of equal rows."""
+    """grad[row] += g, for each of this rank's ids."""
     xp, held = namespace(g), ctx.slices("table")[0]
-    positions, rows = own_ids(ids, held)
-    order = rows.argsort(kind="stable")
-    touched, starts = xp.unique(rows[order], return_index=True)
     grad = xp.zeros((held.stop - held.start, g.shape[-1]), g.dtype)
-    if rows.size:
-        grad[touched] = xp.add.reduceat(as_matrix(g)[positions[order]], starts)
+    (mine, rows), g = own_ids(ids, held), as_matrix(g)
+    if xp is not np:
+        if grad.size:
+            xp.add.at(grad, rows, xp.where(mine[:, None], g, 0))
+    elif mine.any():  # NumPy's `add.at` is slow, so sort by row and sum each run of equal rows
+        order = np.flatnonzero(mine)[rows[mine].argsort(kind="stable")]
+        touched, starts = np.unique(rows[order], return_index=True)
+        grad[touched] = np.add.reduceat(g[order], starts)
     return grad
 
 

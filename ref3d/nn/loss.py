@@ -12,6 +12,7 @@ import numpy as np
 
 from ref3d.arrays import Array, as_matrix, namespace, wide_dtype
 from ref3d.errors import UsageError, UsageTypeError, check_choice
+from ref3d.layout.placements import Replicate
 from ref3d.nn.embedding import check_ids, own_ids
 from ref3d.nn.linear import as_tensor
 from ref3d.tensor import ParallelTensor
@@ -24,23 +25,24 @@ IGNORE_INDEX = -100
 def token_losses(
     logits: Array, targets: Array, *, ignore_index: int, dtype: np.dtype, ctx: Context
 ) -> tuple[Array, dict[str, Array]]:
-    xp, z = namespace(logits), as_matrix(logits)
-    counted = targets.reshape(targets.size) != ignore_index
-    fix = f"use a class from 0 up, or the ignore_index {ignore_index}"
-    check_ids(targets.reshape(targets.size)[counted], ctx.shape("logits")[-1], "target", fix)
-    positions, columns = own_ids(targets, ctx.slices("logits")[-1])
+    xp, z, flat = namespace(logits), as_matrix(logits), targets.reshape(targets.size)
+    counted = flat != ignore_index
+    check_ids(flat, ctx.shape("logits")[-1], "target", ctx, ignored=~counted)
+    mine, columns = own_ids(flat, ctx.slices("logits")[-1])
+    at_targets = xp.arange(len(z)), columns
 
     own_max = z.max(1) if z.size else xp.full(len(z), -np.inf, dtype)
     shifted = z - ctx.comm.all_reduce(own_max, "max")[:, None]
     terms = xp.zeros((2, len(z)), dtype)
-    terms[1, positions] = shifted[positions, columns]
+    if z.size:
+        terms[1] = xp.where(mine, shifted[at_targets], 0)
     slope = xp.exp(shifted, out=shifted)
     terms[0] = slope @ xp.ones(z.shape[1], dtype)
     total, at_target = ctx.comm.all_reduce(terms)
 
-    if ctx.recording:  # the loss's slope is softmax(z) - onehot(target)
+    if ctx.recording and z.size:  # the loss's slope is softmax(z) - onehot(target)
         slope *= (1 / total)[:, None]
-        slope[positions, columns] -= 1
+        slope[at_targets] -= mine
     losses = xp.where(counted, xp.log(total) - at_target, 0)
     return losses.reshape(targets.shape), {"slope": slope, "counted": counted}
 
@@ -78,4 +80,6 @@ def cross_entropy(
         return losses
     if reduction == "sum":
         return losses.sum()
-    return losses.sum() / max(1, int((targets.to_dense() != ignore_index).sum()))
+    whole = targets.redistribute(dict.fromkeys(targets.mesh.shape, Replicate())).local
+    count = targets.mesh.xp.maximum((whole != ignore_index).sum(), 1).astype(losses.dtype)
+    return losses.sum() / count

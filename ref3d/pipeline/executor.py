@@ -27,23 +27,29 @@ class Receive(NamedTuple):
     src: int
 
 
+class Flush(NamedTuple):
+    """Ends a group: messages of one time, which NCCL must be given together."""
+
+
+Step = Action | Send | Receive | Flush
+
+
 @lru_cache(maxsize=256)
-def program(
-    schedule: Schedule, rank: int, microbatches: int, kinds: str
-) -> list[Action | Send | Receive]:
+def program(schedule: Schedule, rank: int, microbatches: int, kinds: str) -> list[Step]:
     """A rank's actions of these kinds, on the first `microbatches`, with their messages."""
-    timed: list[tuple[tuple[float, int], Action | Send | Receive]] = []
+    timed: dict[tuple[float, int], Step] = {}  # at one time: messages by sender, flush, action
+    last = len(schedule.ranks)
     for src, spans in enumerate(simulate(schedule).spans):
         for action, start, end in spans:
             if action.kind not in kinds or action.microbatch >= microbatches:
                 continue
-            if src == rank:  # after the messages of the same time
-                timed.append(((start, len(schedule.ranks)), action))
+            if src == rank:
+                timed[start, last + 1] = action
             consumer = schedule.consumer(action)
             if consumer and (dst := schedule.owners[consumer.stage]) != src and rank in (src, dst):
                 message = Send(consumer, dst) if src == rank else Receive(consumer, src)
-                timed.append(((end, src), message))
-    return [step for _, step in sorted(timed, key=lambda entry: entry[0])]
+                timed[end, src], timed[end, last] = message, Flush()
+    return [timed[key] for key in sorted(timed)]
 
 
 def execute(
@@ -92,6 +98,8 @@ def execute(
                 inputs[consumer] = comm._irecv(src, None, unpack)
             case Send(consumer, dst):
                 sends.append(send(take(consumer), dst))
+            case Flush():
+                comm._endpoint.settle()
             case Action():
                 act(step)
     for handle in sends:

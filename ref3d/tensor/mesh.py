@@ -9,6 +9,9 @@ import math
 from collections.abc import Mapping
 from functools import lru_cache
 
+import numpy as np
+
+from ref3d.arrays import Array, to_host
 from ref3d.comm.communicator import Communicator
 from ref3d.comm.threads import solo
 from ref3d.errors import UsageError, UsageTypeError, whole_number
@@ -82,6 +85,16 @@ class Mesh:
             for rank, coords in enumerate(all_coords(self._axes))
             if all(coords[index] == self._at[index] for index in fixed)
         }
+
+    def _place(self, array: Array) -> Array:
+        """An array from anywhere, on this mesh's device."""
+        return to_host(array) if self.xp is np else self.xp.asarray(array)
+
+    def _read(self, array: Array) -> np.ndarray:
+        """Bring a result to the host. That is when a GPU's errors come to light."""
+        on_host = to_host(array)
+        self.comm._endpoint.device.check()
+        return on_host
 
     def _same_as(self, other: "Mesh") -> bool:
         return self._axes == other._axes and self.comm._members == other.comm._members

@@ -26,7 +26,7 @@ import numpy as np
 
 import ref3d.tensor.tensor as tensors  # that module imports this one, so take no names from it
 from ref3d.arrays import Array, Shape, is_float, is_half, widen
-from ref3d.errors import UsageError, UsageTypeError, check_choice
+from ref3d.errors import Ref3dError, UsageError, UsageTypeError, check_choice
 from ref3d.layout import rules
 from ref3d.layout.moves import route
 from ref3d.layout.rules import UNKNOWN, Plan, Rule
@@ -66,6 +66,10 @@ class Context:
     def comm(self) -> Communicator:
         """The ranks that share the rule's `combined` dims."""
         return self._mesh.group(*self._plan.combined_axes)
+
+    def require(self, holds: Array, error: Ref3dError) -> None:
+        """Raise `error` unless `holds`. On a GPU that waits until a result is next read."""
+        self._mesh.comm._endpoint.device.require(holds, error)
 
     def shape(self, operand: str) -> Shape:
         """An operand's global shape."""

@@ -50,11 +50,12 @@ class Field:
 
     def keep(self, xp: Any, drop: float) -> Array:
         """False with probability `drop`."""
-        return self._map(xp, np.bool_, lambda bits: bits >= int(drop * 2**64))
+        return self._map(xp, np.bool_, lambda bits: bits >= np.uint64(int(drop * 2**64)))
 
     def _map(self, xp: Any, dtype: Any, transform: Callable[[Array], Array]) -> Array:
         # Element i hashes (seed + i * golden) mod 2**64. That is a sum of one term per dim.
-        terms = [xp.full(1, (_seed(self.key) + self.start * _GOLDEN) % 2**64, np.uint64)]
+        first = np.uint64((_seed(self.key) + self.start * _GOLDEN) % 2**64)
+        terms = [xp.full(1, first, np.uint64)]
         for dim, piece in enumerate(self.slices):
             stride = math.prod(self.shape[dim + 1 :]) * _GOLDEN % 2**64
             terms.append(xp.arange(piece.start, piece.stop, dtype=np.uint64) * np.uint64(stride))
@@ -70,9 +71,9 @@ class Field:
 
 def _mix(z: Array) -> Array:
     z ^= z >> 30
-    z *= 0xBF58476D1CE4E5B9
+    z *= np.uint64(0xBF58476D1CE4E5B9)
     z ^= z >> 27
-    z *= 0x94D049BB133111EB
+    z *= np.uint64(0x94D049BB133111EB)
     z ^= z >> 31
     return z
 

@@ -11,7 +11,7 @@ from typing import Any, TypeAlias
 
 import numpy as np
 
-from ref3d.arrays import Array, Shape, as_dtype, is_float, namespace, to_host
+from ref3d.arrays import Array, Shape, as_dtype, is_float, namespace
 from ref3d.errors import OutOfRangeError, UsageError, UsageTypeError, whole_number
 from ref3d.layout.placements import Partial, Placement, Replicate, positive_dim
 from ref3d.layout.rules import Rule
@@ -72,7 +72,7 @@ class ParallelTensor:
         """Each rank copies its part of `array`, which all of them hold. Nothing is sent."""
         mesh, array = check_mesh(mesh, placements), _numbers(array)
         sharding = Sharding.of(array.shape, mesh._axes, placements)
-        local = mesh.xp.array(array[sharding.slices(mesh._at)], order="C")
+        local = mesh._place(array[sharding.slices(mesh._at)]).copy()
         if any(p == Partial() and at > 0 for p, at in zip(sharding.placements, mesh._at)):
             local[...] = 0
         return ParallelTensor._wrap(local, mesh, sharding)._needing_grad(requires_grad)
@@ -83,7 +83,7 @@ class ParallelTensor:
     ) -> ParallelTensor:
         """Adopt each rank's array, uncopied. The ranks swap shapes to find the global one."""
         mesh = check_mesh(mesh, placements)
-        local, named = mesh.xp.asarray(_numbers(local)), check_placements(mesh._axes, placements)
+        local, named = mesh._place(_numbers(local)), check_placements(mesh._axes, placements)
         # Pipeline stages run different code, so they take no part unless the tensor spans them.
         axes = tuple(name for name in mesh.shape if name != "pp" or named.get(name) not in _WHOLE)
         kinds = {name: type(named.get(name, Replicate())).__name__ for name in axes}
@@ -142,7 +142,7 @@ class ParallelTensor:
     def to_dense(self) -> np.ndarray:
         """The whole tensor, as a new NumPy array on every rank."""
         whole = self.redistribute(dict.fromkeys(self.mesh.shape, Replicate())).local
-        return to_host(whole.copy() if whole is self.local else whole)
+        return self.mesh._read(whole.copy() if whole is self.local else whole)
 
     def __repr__(self) -> str:
         holds = "holds a term of" if Partial() in self._sharding.placements else "holds"

@@ -10,7 +10,7 @@ from typing import Any
 
 import numpy as np
 
-from ref3d.arrays import Shape, as_dtype, to_host, widen
+from ref3d.arrays import Array, Shape, as_dtype, namespace, to_host, widen
 from ref3d.comm.algorithms import ALGORITHMS
 from ref3d.comm.communicator import Communicator
 from ref3d.comm.launch import launch
@@ -41,11 +41,12 @@ def _input(rank: int, shape: Shape, dtype: str = "float64") -> np.ndarray:
     return np.asarray(values.reshape(shape)).astype(as_dtype(dtype))
 
 
-def _orders(x: np.ndarray) -> list[np.ndarray]:
+def _orders(x: Array) -> list[Array]:
     """The same values in C order, in Fortran order, with gaps, and backwards in memory."""
     if not x.ndim:
         return [x]
-    return [x, np.asfortranarray(x), np.repeat(x, 2, -1)[..., ::2], x[::-1].copy()[::-1]]
+    gaps = namespace(x).stack([x, x], -1)[..., 0]
+    return [x, x.T.copy().T, gaps, x[::-1].copy()[::-1]]
 
 
 def _expect(what: str, got: Any, expected: Any) -> None:
@@ -57,11 +58,11 @@ def _expect(what: str, got: Any, expected: Any) -> None:
         raise ConformanceError(f"{what} gave {got!r}, but should give {expected!r}")
 
 
-def _samples(comm: Communicator) -> Iterator[tuple[np.ndarray, list[np.ndarray]]]:
+def _samples(comm: Communicator) -> Iterator[tuple[Array, list[np.ndarray]]]:
     """This rank's input and everyone's, over dtypes, shapes and memory orders."""
     for shape, dtype in [*((s, "float64") for s in SHAPES), *(((3, 4), d) for d in DTYPES)]:
         everyone = [_input(rank, shape, dtype) for rank in range(comm.size)]
-        orders = _orders(everyone[comm.rank].copy())
+        orders = _orders(comm.xp.array(everyone[comm.rank]))
         for x in orders if dtype == "float64" else orders[comm.rank % 4 :][:1]:
             yield x, everyone
             _expect("the input, after the call,", x, everyone[comm.rank])
@@ -78,13 +79,13 @@ def reductions(comm: Communicator) -> None:
     _expect("all_reduce avg", comm.all_reduce(np.array([comm.rank]), "avg"), [(comm.size - 1) / 2])
     sizes = [5] + [0] * (comm.size - 1)
     piece = np.full(sizes[comm.rank], float(comm.size))
-    _expect("reduce_scatter with sizes", comm.reduce_scatter(np.ones(5), sizes=sizes), piece)
+    _expect("reduce_scatter with sizes", comm.reduce_scatter(comm.xp.ones(5), sizes=sizes), piece)
 
 
 def same_bits_everywhere(comm: Communicator) -> None:
     for dtype in DTYPES[:4]:
         x = np.random.default_rng(comm.rank).standard_normal(101).astype(as_dtype(dtype))
-        total = widen(comm.all_reduce(x))
+        total = widen(comm.all_reduce(comm.xp.asarray(x)))
         _expect("all_reduce, compared with rank 0's,", total, to_host(comm.broadcast(total)))
 
 
@@ -96,7 +97,9 @@ def gathers(comm: Communicator) -> None:
         _expect("gather", comm.gather(x, root, -1), joined if comm.rank == root else None)
     unequal = [_input(rank, (2, rank % 3, 2)) for rank in range(comm.size)]
     _expect(
-        "all_gather of unequal pieces", comm.all_gather(unequal[comm.rank], 1), np.hstack(unequal)
+        "all_gather of unequal pieces",
+        comm.all_gather(comm.xp.asarray(unequal[comm.rank]), 1),
+        np.hstack(unequal),
     )
 
 
@@ -108,7 +111,7 @@ def scatters(comm: Communicator) -> None:
             pieces = [np.array_split(each, comm.size)[me] for each in everyone]
             _expect("scatter", comm.scatter(x if me == root else None, root), pieces[root])
             _expect("all_to_all", comm.all_to_all(x, 0, -1), np.concatenate(pieces, -1))
-    received = comm.all_to_all([_input(me, (dst, me)) for dst in range(comm.size)])
+    received = comm.all_to_all([comm.xp.asarray(_input(me, (dst, me))) for dst in range(comm.size)])
     for src, piece in enumerate(received):
         _expect("all_to_all of a list", piece, _input(src, (me, src)))
 
@@ -121,36 +124,37 @@ def sends(comm: Communicator) -> None:
         if me:
             _expect("recv", comm.recv(left), _input(left, (length,)))
         if right:
-            comm.send(_input(me, (length,)), right)
+            comm.send(comm.xp.asarray(_input(me, (length,))), right)
 
 
 def large_messages(comm: Communicator) -> None:
     shape, right, left = (1_300_003,), (comm.rank + 1) % comm.size, (comm.rank - 1) % comm.size
     everyone = [_input(rank, shape, "float32") for rank in range(comm.size)]
-    x = everyone[comm.rank]
+    x = comm.xp.asarray(everyone[comm.rank])
     _expect("a large all_reduce", comm.all_reduce(x), np.sum(everyone, 0))
     _expect("a large all_gather", comm.all_gather(x), np.concatenate(everyone))
     _expect("a large sendrecv", comm.sendrecv(x, right, left), everyone[left])
 
 
 def results_own_their_memory(comm: Communicator) -> None:
-    x, total = _input(comm.rank, (4, 3)), sum(_input(rank, (4, 3)) for rank in range(comm.size))
+    x = comm.xp.asarray(_input(comm.rank, (4, 3)))
+    total = sum(_input(rank, (4, 3)) for rank in range(comm.size))
     results = [comm.all_reduce(x), comm.broadcast(x), comm.sendrecv(x, comm.rank, comm.rank)]
     x[...] = -1
     comm.all_reduce(x)
     for result, right in zip(results, [total, _input(0, (4, 3)), _input(comm.rank, (4, 3))]):
         _expect("an earlier result", result, right)
-    for x in _orders(_input(comm.rank, (4, 3))):
+    for x in _orders(comm.xp.asarray(_input(comm.rank, (4, 3)))):
         comm.all_reduce(x, out=x)
         _expect("all_reduce with out=x", x, total)
 
 
 def handles(comm: Communicator) -> None:
     me, right, left = comm.rank, (comm.rank + 1) % comm.size, (comm.rank - 1) % comm.size
-    sending = [comm.isend(_input(me, (length,)), right) for length in (3, 4)]
-    total, joined = comm.iall_reduce(np.ones(9)), comm.iall_gather(np.array([me]))
-    comm.barrier()
+    sending = [comm.isend(comm.xp.asarray(_input(me, (length,))), right) for length in (3, 4)]
     receiving = [comm.irecv(left), comm.irecv(left)]
+    total, joined = comm.iall_reduce(comm.xp.ones(9)), comm.iall_gather(comm.xp.full(1, me))
+    comm.barrier()
     _expect("the second irecv", receiving[1].wait(), _input(left, (4,)))
     _expect("iall_gather", joined.wait(), np.arange(comm.size))
     while not total.done():
@@ -159,6 +163,17 @@ def handles(comm: Communicator) -> None:
     _expect("the first irecv", receiving[0].wait(), _input(left, (3,)))
     for handle in sending:
         handle.wait()
+
+
+def answers_in_kind(comm: Communicator) -> None:
+    """NumPy arrays give NumPy arrays, also where `comm.xp` is another library."""
+    right, left = (comm.rank + 1) % comm.size, (comm.rank - 1) % comm.size
+    for xp in (np, comm.xp):
+        x = xp.ones(2 * comm.size)
+        results = [comm.all_reduce(x), comm.all_gather(x), comm.reduce_scatter(x), comm.scatter(x)]
+        results += [comm.broadcast(None if comm.rank else x), comm.sendrecv(x, right, left)]
+        if not all(isinstance(result, xp.ndarray) for result in [*results, comm.all_to_all(x)]):
+            raise ConformanceError(f"calls on {xp.__name__} arrays gave {list(map(type, results))}")
 
 
 def algorithms(comm: Communicator) -> None:
@@ -192,6 +207,7 @@ CHECKS = (
     large_messages,
     results_own_their_memory,
     handles,
+    answers_in_kind,
     algorithms,
     sub_groups,
 )
@@ -205,10 +221,13 @@ def _raises(comm: Communicator) -> None:
 
 FAILURES: dict[str, tuple[Callable[[Communicator], Any], type[Ref3dError]]] = {
     "a rank that raises": (_raises, RankError),
-    "unequal shapes": (lambda comm: comm.all_reduce(np.ones(comm.rank + 1)), MismatchError),
-    "unequal roots": (lambda comm: comm.broadcast(np.ones(1), comm.rank), MismatchError),
-    "two ranks that both receive": (lambda comm: comm.recv(1 - comm.rank), DeadlockError),
-    "two ranks that both send": (lambda comm: comm.send(np.ones(1), 1 - comm.rank), DeadlockError),
+    "unequal shapes": (lambda comm: comm.all_reduce(comm.xp.ones(comm.rank + 1)), MismatchError),
+    "unequal roots": (lambda comm: comm.broadcast(comm.xp.ones(1), comm.rank), MismatchError),
+    "ranks that all receive": (lambda comm: comm.recv((comm.rank + 1) % comm.size), DeadlockError),
+    "ranks that all send": (
+        lambda comm: comm.send(comm.xp.ones(1), (comm.rank + 1) % comm.size),
+        DeadlockError,
+    ),
 }
 
 
@@ -221,14 +240,22 @@ def assert_backend_conforms(
     backend: str, *, device: str | None = None, world_sizes: Sequence[int] = (1, 2, 3, 4)
 ) -> None:
     """Run every `comm` call on these numbers of ranks, and see that faulty programs fail."""
+    if not world_sizes:
+        raise ConformanceError("world_sizes is empty, so nothing would be checked")
     for size in world_sizes:
         try:
             launch(_run_checks, size, backend=backend, device=device, timeout=300)
         except RankError as error:
             raise ConformanceError(f"{backend} fails on {size} ranks: {error}") from None
-    for what, (program, expected) in FAILURES.items():
+    for what, (program, expected) in FAILURES.items() if max(world_sizes) > 1 else ():
         try:
-            launch(program, 2, backend=backend, device=device, timeout=30)
+            launch(
+                program,
+                min(size for size in world_sizes if size > 1),
+                backend=backend,
+                device=device,
+                timeout=30,
+            )
             outcome = "no error"
         except expected:
             continue

@@ -48,6 +48,7 @@ def assert_matches_dense(
     gradients: bool = True,
     terms: int | None = None,
     backend: str = "threads",
+    device: str | None = None,
     order_seed: int | None = None,
 ) -> None:
     """Run `fn` on `mesh` and on one rank. Raise `DifferenceError` unless the two agree.
@@ -73,7 +74,7 @@ def assert_matches_dense(
         check_number("terms", terms, 1)
     case = Case(subject, named, meshes[0], gradients)
     size = math.prod(whole_number(f"axis {axis}", n, 1) for axis, n in case.axes.items())
-    outcomes = launch(case.on_rank, size, backend=backend, order_seed=order_seed)
+    outcomes = launch(case.on_rank, size, backend=backend, device=device, order_seed=order_seed)
     try:
         Judge(case, reference, terms).judge(outcomes)
     except DifferenceError as error:
@@ -82,6 +83,7 @@ def assert_matches_dense(
             "order_seed": order_seed,
             "terms": terms,
         }
+        options["device"] = device
         options |= {"backend": backend} if backend != "threads" else {}
         options |= {} if gradients else {"gradients": False}
         error.message += "\n\nTo reproduce it:\n\n" + _snippet(subject, inputs, reference, options)

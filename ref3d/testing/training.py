@@ -41,6 +41,7 @@ def assert_trains_like_dense(
     layout: Layout,
     *,
     backend: str = "threads",
+    device: str | None = None,
     order_seed: int | None = None,
     **options: Any,
 ) -> None:
@@ -51,7 +52,12 @@ def assert_trains_like_dense(
     """
     args = make_layers, loss, list(batches), layout, options
     reports = launch(
-        compare_training, layout.world_size, args=args, backend=backend, order_seed=order_seed
+        compare_training,
+        layout.world_size,
+        args=args,
+        backend=backend,
+        device=device,
+        order_seed=order_seed,
     )[0]
     if difference := reports[-1].difference:
         difference.message += f"\n  under    {layout}"

@@ -2,6 +2,7 @@
 
 import logging
 import math
+from collections.abc import Callable
 from dataclasses import asdict, dataclass
 from typing import Any
 
@@ -9,7 +10,7 @@ import numpy as np
 
 from ref3d.arrays import as_dtype
 from ref3d.comm.communicator import Communicator
-from ref3d.comm.launch import check_world_size
+from ref3d.comm.launch import launch
 from ref3d.errors import UsageError
 from ref3d.models import GPT, GPTConfig
 from ref3d.nn import cross_entropy
@@ -38,6 +39,8 @@ class Run:
     batch_size: int
     clip: float | None
     seed: int
+    backend: str
+    device: str
 
     def make_layers(self, mesh: Mesh) -> Layers:
         return GPT(mesh, self.config, seed=self.seed).layers
@@ -46,12 +49,17 @@ class Run:
     def trainer_options(self) -> dict[str, Any]:
         return {"optimizer": self.optimizer, "clip": self.clip, "seed": self.seed}
 
+    def launch(self, fn: Callable[..., Any], *args: Any) -> list[Any]:
+        ranks = self.layout.world_size
+        return launch(fn, ranks, args=args, backend=self.backend, device=self.device)
+
     def check(self) -> Model:
         """Find, with no rank and no weight, what would stop this run. Return who holds what."""
         config, layout = self.config, self.layout
-        check_world_size(layout.world_size)
         schedule = layout.make_schedule()
         check_stages(config.layers, schedule.stages, layout.pp)
+        if self.backend not in ("shm", "threads") or self.device != "cpu":
+            return Model.on_paper(self.make_layers, layout)  # this machine's memory is not theirs
         # Low estimates first: even describing an absurd model would take long.
         itemsize = as_dtype(config.dtype).itemsize
         weights = (12 * config.layers * config.width + config.seq_len) * config.width

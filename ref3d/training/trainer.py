@@ -8,7 +8,7 @@ from typing import Any
 
 import numpy as np
 
-from ref3d.arrays import is_half, widen
+from ref3d.arrays import Array, is_half, widen
 from ref3d.comm.communicator import Communicator
 from ref3d.comm.endpoint import CommStats
 from ref3d.errors import UsageError, UsageTypeError, check_number
@@ -89,7 +89,8 @@ class Trainer:
 
         model = self._model = Model(make_layers, self.mesh, self.layout)
         self.layers = model.layers
-        model.check_fits(self.optimizer)
+        if comm._endpoint.on_one_machine and comm.xp is np:
+            model.check_fits(self.optimizer)
         needs_scale = any(weight.dtype == np.float16 for weight in model.weights.values())
         self.loss_scale = loss_scale or (LossScale() if needs_scale else None)
         self._grad_scale = 1.0  # what the stored gradients are multiplied by
@@ -118,8 +119,8 @@ class Trainer:
 
             # Two numbers from all ranks, so that all clip alike and skip the same steps.
             own_norm = sum(bucket.squared_norm() for bucket in self._buckets)
-            totals = self.mesh.comm.all_reduce([_own_loss(microbatches, losses), own_norm])
-        loss, norm = float(totals[0]) / scale, math.sqrt(totals[1]) / scale
+            loss, squared_norm = self._total(_own_loss(microbatches, losses), own_norm)
+        loss, norm = loss / scale, math.sqrt(squared_norm) / scale
 
         lr = self._learning_rate()
         if math.isfinite(norm):
@@ -139,7 +140,7 @@ class Trainer:
         """The loss on this global batch, with dropout off."""
         microbatches = self._cut(inputs, targets, 1.0)
         own = _own_loss(microbatches, self._run(microbatches, training=False))
-        return float(self.mesh.comm.all_reduce(own))
+        return self._total(own)[0]
 
     def predict(self, inputs: Any) -> np.ndarray:
         """The last layer's outputs for this global batch, whole on every rank, with dropout off."""
@@ -192,6 +193,13 @@ class Trainer:
         with setting(recording, training), setting(frugal, self.layout.recompute == "selective"):
             return execute(self._model.schedule, self._stages, self.mesh, microbatches, training)
 
+    def _total(self, *own: Array) -> list[float]:
+        """Sum numbers over all ranks. On a GPU, this is the one time in a step that we wait."""
+        terms = self.mesh.xp.zeros(len(own), np.float64)
+        for index, term in enumerate(own):
+            terms[index] = term
+        return self.mesh.comm.all_reduce(self.mesh._read(terms)).tolist()
+
     def _learning_rate(self) -> float:
         lr = self.optimizer.lr(self.steps) if callable(self.optimizer.lr) else self.optimizer.lr
         if not 0 <= lr < math.inf:
@@ -204,7 +212,7 @@ class Trainer:
 _EXPECT_OVERFLOW: Any = {"over": "ignore", "invalid": "ignore"}
 
 
-def _own_loss(microbatches: list[Microbatch], losses: list[ParallelTensor]) -> float:
+def _own_loss(microbatches: list[Microbatch], losses: list[ParallelTensor]) -> Array:
     """This rank's term of the batch's loss. Only the last stage has any losses."""
     terms = [loss.redistribute({"dp": Partial(), "tp": Partial()}).local for loss in losses]
-    return sum((each.weight * float(term) for each, term in zip(microbatches, terms)), 0.0)
+    return sum(each.weight * term.astype(np.float64) for each, term in zip(microbatches, terms))

@@ -14,6 +14,8 @@ import math
 from collections.abc import Sequence
 from functools import partial
 
+import numpy as np
+
 from ref3d.arrays import Array, is_half, row_blocks, widen
 from ref3d.comm.communicator import Communicator
 from ref3d.comm.endpoint import Handle
@@ -141,11 +143,12 @@ class Bucket:
             if copies.size > 1:
                 copies.all_reduce(self.own_grad, out=self.own_grad)
 
-    def squared_norm(self) -> float:
+    def squared_norm(self) -> Array:
         """This rank's term of the gradient's squared norm. Of several copies, the first counts."""
         copy = self.holders.rank + self.tp.rank * self.copied_on_tp + self.dp.rank * (not self.zero)
         blocks = [] if copy else row_blocks(self.own_grad)
-        return sum(float((g := widen(self.own_grad[block])) @ g) for block in blocks)
+        terms = ((g := widen(self.own_grad[block])) @ g for block in blocks)
+        return sum((term.astype(np.float64) for term in terms), 0.0)
 
     # The update
 

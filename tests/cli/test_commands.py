@@ -147,7 +147,7 @@ def test_a_schedule_file_can_be_drawn_and_trained_with(run, tmp_path):
         ("train --tp 16 --dp 17", "limit is 256"),
         ("train --layers 1000000 --width 4096", "cannot fit in memory"),
         ("train --batch-size 1000000000", "its activations"),
-        ("train --backend mpi4", "invalid choice"),
+        ("train --backend mpi4", "choose from shm, threads, mpi, nccl"),
         ("train --chunks 2", "leave --chunks out"),
         ("train --metrics nowhere/m.jsonl", "cannot write nowhere/m.jsonl"),
         ("train a.txt --metrics ./a.txt", "would be overwritten"),

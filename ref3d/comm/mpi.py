@@ -1,0 +1,175 @@
+"""The `mpi` backend: `mpiexec` starts the ranks, each a copy of the whole program.
+
+`launch` then runs this process's rank, and returns every rank's result. MPI only carries the mail.
+The collectives are ref3d's own, so they give the same bits as on `shm`, in any dtype.
+"""
+
+import atexit
+import contextlib
+import os
+import sys
+import threading
+import time
+import traceback
+from collections.abc import Iterator
+from functools import cache
+from typing import Any
+
+from ref3d.comm import mail
+from ref3d.comm.devices import gpu_problem
+from ref3d.comm.job import Job, pack_error, unpack_error
+from ref3d.comm.processes import cores
+from ref3d.errors import Ref3dError, UnavailableError, UsageError
+
+RANK_VARIABLES = ("PMI_RANK", "PMIX_RANK", "OMPI_COMM_WORLD_RANK")
+GRACE_SECONDS = 3  # for the other ranks to notice a failure, before the job is aborted
+
+_shared: list[BaseException] = []  # the last error that every process has raised
+
+
+def started_by_mpiexec() -> bool:
+    return any(name in os.environ for name in RANK_VARIABLES)
+
+
+def problem() -> str | None:
+    try:
+        import mpi4py
+        import threadpoolctl  # noqa: F401
+
+        if "mpi4py.MPI" not in sys.modules and not started_by_mpiexec():
+            mpi4py.rc.initialize = False  # asking should not start MPI
+        from mpi4py import MPI  # noqa: F401
+    except ImportError as error:
+        return f'{error.name or "mpi4py"} is not installed; install ref3d with its extra "mpi"'
+    except RuntimeError:
+        return "mpi4py finds no MPI library; install your system's, or pip install mpich"
+    return None
+
+
+@cache
+def _start() -> tuple[Any, Any]:
+    """MPI, and the group of the processes on this machine."""
+    from mpi4py import MPI
+
+    if not MPI.Is_initialized():
+        MPI.Init_thread()
+        atexit.register(MPI.Finalize)
+    previous_hook = sys.excepthook
+
+    def end_the_job(kind: Any, error: BaseException, frames: Any) -> None:
+        """One process that dies of an exception would leave the others waiting for it."""
+        if error not in _shared or MPI.COMM_WORLD.rank == 0:
+            previous_hook(kind, error, frames)
+        if error not in _shared and MPI.COMM_WORLD.size > 1:
+            _abort(MPI)
+
+    sys.excepthook = end_the_job
+    return MPI, MPI.COMM_WORLD.Split_type(MPI.COMM_TYPE_SHARED)
+
+
+def _abort(MPI: Any, error: BaseException | None = None) -> None:
+    if error:
+        print("".join(traceback.format_exception(error, chain=False)), file=sys.__stderr__)
+    for stream in (sys.__stdout__, sys.__stderr__):
+        if stream:
+            stream.flush()
+    time.sleep(0.1)  # for mpiexec to pass that on
+    MPI.COMM_WORLD.Abort(3)
+
+
+class MpiMailbox:
+    def __init__(self, MPI: Any, spin: bool) -> None:
+        self._mpi, self._comm, self._spin = MPI, MPI.COMM_WORLD.Dup(), spin
+        self._status = MPI.Status()
+        self._sending: list[Any] = []
+
+    def put(self, dst: int, message: bytes) -> None:
+        # In synchronous mode, "done" means received, which `close` relies on.
+        self._sending.append(self._comm.Issend(message, dst))
+
+    def get(self, seconds: float) -> bytearray | None:
+        began = time.monotonic()
+        while (found := self._comm.Improbe(status=self._status)) is None:
+            self._sending = [request for request in self._sending if not request.Test()]
+            if (waited := time.monotonic() - began) >= seconds:
+                return None
+            if waited > 0.001 or not self._spin:  # a blocking MPI call would use a whole core
+                time.sleep(min(waited / 8, 0.005))
+        message = bytearray(self._status.Get_count())
+        found.Recv(message)
+        return message
+
+    def close(self, patience: float) -> bool:
+        """Wait for all ranks to come here, dropping their mail. Return whether they did."""
+        barrier, deadline = None, time.monotonic() + patience
+        while not (barrier and barrier.Test()):
+            self.get(0.002)
+            if not self._sending and barrier is None:
+                barrier = self._comm.Ibarrier()
+            if time.monotonic() > deadline:
+                return False
+        self._comm.Free()
+        return True
+
+
+def run(job: Job) -> list[Any]:
+    from threadpoolctl import threadpool_limits
+
+    MPI, machine = _start()
+    _meet(_misfit(job, MPI.COMM_WORLD.size, machine.size))
+    mailbox = MpiMailbox(MPI, spin=machine.size <= cores())
+    # Ranks notice the timeout only while they wait. This is for one that never does.
+    late = Ref3dError(f"timeout: rank {MPI.COMM_WORLD.rank} did not finish within {job.timeout} s")
+    alarm = threading.Timer((job.timeout or 0) + 2 * GRACE_SECONDS, _abort, (MPI, late))
+    if job.timeout is not None:
+        alarm.start()
+    try:
+        with threadpool_limits(max(1, min(cores(), (os.cpu_count() or 1) // machine.size))):
+            results = mail.run_rank(job, MPI.COMM_WORLD.rank, mailbox, machine.rank)
+    except Ref3dError as error:
+        if not mailbox.close(GRACE_SECONDS):
+            time.sleep(0.5 * (getattr(error, "rank", 0) != MPI.COMM_WORLD.rank))  # one tells it
+            _abort(MPI, error)
+        _shared[:] = [error]
+        raise
+    finally:
+        alarm.cancel()
+    mailbox.close(float("inf"))
+    return results
+
+
+def _misfit(job: Job, processes: int, on_this_machine: int) -> Ref3dError | None:
+    if processes != job.world_size:
+        return UsageError(
+            f"this run needs {job.world_size} ranks, but MPI has started {processes}; "
+            f"start it with `mpiexec -n {job.world_size} ...`, or change the layout"
+        )
+    # A scheduler may show each process only its own GPU.
+    gpus = 1 if os.environ.get("CUDA_VISIBLE_DEVICES", ",").count(",") == 0 else on_this_machine
+    if job.backend == "nccl" and (why := gpu_problem(gpus, nccl=True)):
+        return UnavailableError(f"cannot use the nccl backend: {why}")
+    return None
+
+
+def _meet(own: Ref3dError | None) -> None:
+    """If any process has an error, raise the first such in all of them."""
+    world = _start()[0].COMM_WORLD
+    for packed in filter(None, world.allgather(own and pack_error(own))):
+        _shared[:] = [unpack_error(packed)]
+        raise _shared[0]
+
+
+def is_first() -> bool:
+    return _start()[0].COMM_WORLD.rank == 0
+
+
+@contextlib.contextmanager
+def in_unison() -> Iterator[None]:
+    """An error in this block, such as a file that one machine lacks, is raised in every process."""
+    try:
+        yield
+    except Ref3dError as error:
+        if error in _shared:
+            raise
+        _meet(error)  # the others come here too, or to their next `launch`
+    _meet(None)
