@@ -5,11 +5,11 @@ import torch.nn.functional as F
 
 
 class TorchTrainer:
-    def __init__(self, weights, config):
+    def __init__(self, weights, config, device):
         """`weights` is ref3d's `Trainer.dense_weights()`."""
-        self.config = config
+        self.config, self.device = config, device
         self.weights = {
-            name: torch.tensor(self._flatten(name, array), requires_grad=True)
+            name: torch.tensor(self._flatten(name, array), device=device, requires_grad=True)
             for name, array in weights.items()
         }
         groups = [
@@ -44,8 +44,8 @@ class TorchTrainer:
 
     def step(self, inputs, targets):
         self.optimizer.zero_grad()
-        logits = self._logits(torch.from_numpy(inputs))
-        loss = F.cross_entropy(logits.flatten(0, 1), torch.from_numpy(targets).flatten())
+        inputs, targets = (torch.from_numpy(ids).to(self.device) for ids in (inputs, targets))
+        loss = F.cross_entropy(self._logits(inputs).flatten(0, 1), targets.flatten())
         loss.backward()
         torch.nn.utils.clip_grad_norm_(self.weights.values(), 1.0)
         self.optimizer.step()

@@ -5,6 +5,7 @@ Each package imports only from those above it:
     layout     placements, shard geometry and sharding rules
     partition  named ways to cut an array
     comm       ranks, their messages and `launch`
+    backends   what a third party needs to add one
     tensor     Mesh, ParallelTensor and autograd
     nn         tensor-parallel layers
     models     GPT
@@ -15,6 +16,7 @@ Each package imports only from those above it:
 """
 
 from ref3d import nn, partition
+from ref3d.arrays import namespace
 from ref3d.comm.communicator import Communicator
 from ref3d.comm.launch import launch
 from ref3d.errors import DeadlockError, MismatchError, RankError, Ref3dError
@@ -40,6 +42,7 @@ __all__ = [
     "custom_op",
     "explicit",
     "launch",
+    "namespace",
     "nn",
     "no_grad",
     "partition",

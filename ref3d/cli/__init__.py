@@ -47,7 +47,12 @@ def make_parser() -> argparse.ArgumentParser:
 
 
 def main(argv: Sequence[str] | None = None) -> int:
-    flags = make_parser().parse_args(argv)
+    parser = make_parser()
+    flags, rest = parser.parse_known_args(argv)
+    if rest and (not hasattr(flags, "files") or any(word.startswith("-") for word in rest)):
+        parser.error(f"unrecognized arguments: {' '.join(rest)}")
+    if rest:  # files on both sides of a flag
+        flags.files += rest
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(errors="replace")  # a sample in any script, on any terminal
     # Under mpiexec every process runs this command, and one of them speaks for all.
@@ -65,7 +70,9 @@ def main(argv: Sequence[str] | None = None) -> int:
 def _run(flags: argparse.Namespace, setting: contextlib.AbstractContextManager[None]) -> int:
     try:
         with setting:
-            return COMMANDS[flags.command].run(flags)
+            code = COMMANDS[flags.command].run(flags)
+            sys.stdout.flush()
+            return code
     except Ref3dError as error:
         cause = error.__cause__ if isinstance(error, RankError) else error
         if isinstance(cause, MemoryError) and not isinstance(cause, Ref3dError):
@@ -75,6 +82,9 @@ def _run(flags: argparse.Namespace, setting: contextlib.AbstractContextManager[N
     except KeyboardInterrupt:
         print("ref3d: interrupted", file=sys.stderr)
         return 130
-    except BrokenPipeError:  # as in `ref3d train | head`
+    except OSError as error:  # standard output is closed or full
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
-        return 141
+        if isinstance(error, BrokenPipeError):  # as in `ref3d train | head`
+            return 141
+        print(f"ref3d: error: {error}", file=sys.stderr)
+        return 2

@@ -129,6 +129,8 @@ def read_pipeline(flags: argparse.Namespace) -> dict[str, Any]:
 
 def read_run(flags: argparse.Namespace) -> Run:
     pipeline = read_pipeline(flags)
+    if flags.microbatches and isinstance(pipeline["schedule"], str):  # the rest would be empty
+        pipeline["microbatches"] = min(flags.microbatches, flags.batch_size)
     ranks = check_world_size(flags.tp * flags.dp * pipeline["pp"], flags.backend)
     where = choose(flags.backend, flags.device, ranks)
 

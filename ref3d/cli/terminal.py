@@ -14,8 +14,14 @@ from rich.table import Table
 from ref3d.errors import FileError, UsageError
 
 
+class _Console(Console):
+    def on_broken_pipe(self) -> None:
+        self.quiet = True
+        raise BrokenPipeError  # rather than exit with 1, which would mean "different"
+
+
 def console(stderr: bool = False) -> Console:
-    shown = Console(stderr=stderr, markup=False, highlight=False, emoji=False)
+    shown = _Console(stderr=stderr, markup=False, highlight=False, emoji=False)
     if not shown.is_terminal and "COLUMNS" not in os.environ:
         shown.width = 120
     return shown

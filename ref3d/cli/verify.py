@@ -8,7 +8,7 @@ from ref3d.cli.summary import headline
 from ref3d.cli.terminal import console, table, to_json
 from ref3d.errors import UsageError
 from ref3d.nn import cross_entropy
-from ref3d.testing.training import TOLERANCE, StepReport, compare_training
+from ref3d.testing.training import AMPLIFIED, TOLERANCE, StepReport, compare_training
 from ref3d.training.text import read_corpus
 
 
@@ -54,12 +54,15 @@ def _show(reports: list[StepReport]) -> None:
             f"atol {TOLERANCE.atol:g}), and replicas are identical.",
             style="green",
         )
+        if reports[-1].amplified:
+            out.print(f"Note: {AMPLIFIED}.")
 
 
 def _figures(reports: list[StepReport]) -> dict[str, Any]:
     difference = reports[-1].difference
     return {
         "equal": difference is None,
+        "amplified": reports[-1].amplified,
         "steps": [
             {
                 "step": each.step,

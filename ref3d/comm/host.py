@@ -115,6 +115,7 @@ def _rank(
     os.close(lifeline[1])
     threading.Thread(target=_die_with_host, args=(lifeline[0],), daemon=True).start()
     faulthandler.enable(crashes, all_threads=False)
+    sys.breakpointhook = _no_debugger
     flush_logs = _adopt_logging()
     rank = transport.rank
     message: tuple[Any, ...]
@@ -155,6 +156,10 @@ def _adopt_logging() -> Callable[[], None]:
     standard = vars(logging.makeLogRecord({})).keys()
     handler.addFilter(make_picklable)
     return flush
+
+
+def _no_debugger(*args: Any, **kwargs: Any) -> None:
+    raise UsageError("a rank's process has no keyboard; for breakpoint(), use backend='threads'")
 
 
 def _die_with_host(lifeline: int) -> None:

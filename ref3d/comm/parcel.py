@@ -14,6 +14,7 @@ from types import CodeType, FunctionType, ModuleType
 from typing import Any
 
 import cloudpickle
+import numpy as np
 
 from ref3d.arrays import as_dtype
 from ref3d.comm.job import UNPACKING, Job
@@ -52,14 +53,24 @@ class Parcel:
         levels = {each.name: each.level for each in loggers if isinstance(each, logging.Logger)}
         # Notebook cells have no file, and tracebacks should still show their lines.
         sources = {name: e for name, e in list(linecache.cache.items()) if len(e) == 4 and not e[1]}
-        channel.send((levels, sources, sys.argv, self._pickled, list(map(len, self._read_only))))
+        channel.send(
+            (
+                levels,
+                sources,
+                np.random.get_state(),
+                sys.argv,
+                self._pickled,
+                list(map(len, self._read_only)),
+            )
+        )
         for view in self._read_only:
             for start in range(0, len(view), CHUNK):
                 channel.send_bytes(view[start : start + CHUNK])
 
 
 def receive(channel: Connection) -> Job:
-    levels, sources, sys.argv, pickled, sizes = channel.recv()
+    levels, sources, random_state, sys.argv, pickled, sizes = channel.recv()
+    np.random.set_state(random_state)
     for name, level in levels.items():
         logging.getLogger(name).setLevel(level)
     linecache.cache.update(sources)

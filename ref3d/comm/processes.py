@@ -8,7 +8,6 @@ caller --- host --+-- rank 0       The host is a fresh interpreter. It has its B
 import contextlib
 import logging
 import os
-import signal
 import socket
 import subprocess
 import sys
@@ -40,16 +39,16 @@ def run(job: Job) -> list[Any]:
     parcel = Parcel(job)
     ours, theirs = socket.socketpair()
     path = [os.path.abspath(entry) for entry in sys.path if isinstance(entry, str)]
-    boot = f"import sys; sys.path[:] = {path!r}; from ref3d.comm.host import main; main()"
+    # Ctrl-Z pauses the ranks with us. Ctrl-C is ours alone to act on.
+    boot = "import signal, sys; signal.signal(signal.SIGINT, signal.SIG_IGN); "
+    boot += f"sys.path[:] = {path!r}; from ref3d.comm.host import main; main()"
     with Connection(ours.detach()) as channel:
         with theirs:
-            # In a session of its own, Ctrl-C reaches only us, and one signal ends all the ranks.
             host = subprocess.Popen(
                 [sys.executable, "-c", boot, str(theirs.fileno())],
                 stdin=subprocess.DEVNULL,
                 pass_fds=[theirs.fileno()],
                 env=_environment(job.world_size),
-                start_new_session=True,
             )
         try:
             return _converse(channel, job, parcel)
@@ -57,8 +56,7 @@ def run(job: Job) -> list[Any]:
             channel.close()  # the host's cue to stop its ranks
             with contextlib.suppress(subprocess.TimeoutExpired):
                 host.wait(2)
-            with contextlib.suppress(ProcessLookupError, PermissionError):
-                os.killpg(host.pid, signal.SIGKILL)
+            host.kill()  # if it has not taken the cue, its ranks die with it
             host.wait()
 
 

@@ -20,7 +20,7 @@ from ref3d.comm.devices import Device
 from ref3d.comm.endpoint import Endpoint
 from ref3d.comm.job import Job
 from ref3d.comm.transport import Matcher, Request, Tag, Transport, Wait
-from ref3d.errors import Ref3dError
+from ref3d.errors import Ref3dError, UsageError
 
 WATCH_SECONDS = 0.2
 
@@ -99,6 +99,8 @@ class ThreadTransport(Transport):
     def poll(self) -> None:
         if self._turns.error:
             raise _Stop
+        if self.rank in self._turns.returned:
+            raise UsageError("this rank's launch has ended; call to_dense() before it returns")
         self._news = False
 
     def sleep(self, waits: Callable[[], list[Wait]]) -> None:

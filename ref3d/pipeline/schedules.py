@@ -100,6 +100,8 @@ def make_schedule(name: str, pp: int, microbatches: int, chunks: int | None = No
             f"the {name} schedule has {fixed} chunk{'s' * (fixed != 1)} per rank, not {v}; "
             "leave --chunks out, or use the interleaved or round-robin schedule"
         )
+    if p * m * v > 2**18:
+        raise UsageError(f"pp × microbatches × chunks is {p * m * v:,}; keep it below {2**18:,}")
     # Some patterns need a round number of micro-batches. Dropping the spare ones afterwards only
     # removes work, so it cannot cause a deadlock.
     return Schedule([a for a in function(r, p, m, v) if a.microbatch < m] for r in range(p))

@@ -33,7 +33,7 @@ class Timeline:
 def simulate(schedule: Schedule, f: float = 1, b: float = 1, w: float = 1) -> Timeline:
     """`f`, `b` and `w` are the times of one micro-batch through all of a rank's layers."""
     for name, given in zip("FBW", (f, b, w)):
-        check_number(f"the cost of {name}", given)
+        check_number(f"the cost of {name}", given, 0, 1e100)
     if not f + b + w:
         raise UsageError("the costs of F, B and W are all 0; make at least one of them positive")
     cost = {"F": f, "B": b if schedule.splits_backward else b + w, "W": w}

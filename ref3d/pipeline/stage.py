@@ -139,7 +139,8 @@ class Stage:
             if any(isinstance(edge.source, Leaf) and edge.source not in known for edge in edges):
                 raise UsageError(
                     f"layer {layer.name} uses a weight that the trainer cannot see, and so would "
-                    "not train; make the layer an nn.Module with that nn.Parameter in an attribute"
+                    "not train; keep that nn.Parameter in an attribute of an nn.Module, and "
+                    "compute anything that derives from it inside forward"
                 )
             kept = [] if run.saved_input is None else [run.saved_input.local]
             self.activations.hold(run, kept + [edge.saved for edge in edges])

@@ -19,16 +19,16 @@ def _elementwise(
     return op
 
 
-add = _elementwise("add", lambda a, b: a + b, "a+b", a=lambda g: g, b=lambda g: g)
-subtract = _elementwise("subtract", lambda a, b: a - b, "a+b", a=lambda g: g, b=lambda g: -g)
-multiply = _elementwise(
+add: Op = _elementwise("add", lambda a, b: a + b, "a+b", a=lambda g: g, b=lambda g: g)
+subtract: Op = _elementwise("subtract", lambda a, b: a - b, "a+b", a=lambda g: g, b=lambda g: -g)
+multiply: Op = _elementwise(
     "multiply", lambda a, b: a * b, "a b", a=lambda g, b: g * b, b=lambda g, a: g * a
 )
-divide = _elementwise(
+divide: Op = _elementwise(
     "divide", lambda a, b: a / b, "a", a=lambda g, b: g / b, b=lambda g, b, out: -g * out / b
 )
 # Adding the comparisons steers clear of 0 * inf where the base or the exponent is 0.
-power = _elementwise(
+power: Op = _elementwise(
     "power",
     lambda a, b: a**b,
     a=lambda g, a, b: g * b * a ** (b - 1 + (b == 0)),
@@ -41,6 +41,8 @@ sqrt = _elementwise("sqrt", lambda x: namespace(x).sqrt(x), x=lambda g, out: g /
 absolute = _elementwise("abs", lambda x: abs(x), x=lambda g, x: g * namespace(x).sign(x))
 relu = _elementwise("relu", lambda x: namespace(x).maximum(x, 0), x=lambda g, out: g * (out > 0))
 tanh = _elementwise("tanh", lambda x: namespace(x).tanh(x), x=lambda g, out: g * (1 - out * out))
+
+compare = Op(lambda a, b, *, how: how(a, b), Rule("..., ... -> ..."), "comparison")
 
 
 @custom_op("... m k, ... k n -> ... m n", summed="k", linear="a b")

@@ -6,7 +6,8 @@ All ranks make the same calls, and every call speaks of the global tensor. Only 
 from __future__ import annotations
 
 import math
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from operator import eq, ge, gt, le, lt, ne
 from typing import Any, TypeAlias
 
 import numpy as np
@@ -24,13 +25,48 @@ from ref3d.layout.sharding import (
 )
 from ref3d.layout.views import plan_reshape, plan_slice
 from ref3d.tensor import arithmetic, reductions, views
-from ref3d.tensor.autograd import Backward, Gradient, Leaf, Origin, summed
+from ref3d.tensor.autograd import Backward, Gradient, Leaf, Origin, recording, summed
 from ref3d.tensor.mesh import Mesh, lone_mesh
 from ref3d.tensor.op import Op
 from ref3d.tensor.redistribute import redistribute
 
 Placements: TypeAlias = Mapping[str, Placement] | None
 Dims: TypeAlias = int | Sequence[int] | None
+
+
+Operator: TypeAlias = "Callable[[ParallelTensor, Any], ParallelTensor]"
+
+
+def _operators(op: Op) -> tuple[Operator, Operator, Operator]:
+    """The methods for `x + other`, `other + x` and `x += other`."""
+
+    def plain(x: ParallelTensor, other: Any) -> ParallelTensor:
+        return op(x, _operand(other))
+
+    def augmented(x: ParallelTensor, other: Any) -> ParallelTensor:
+        """A weight changes in place, as in `w -= lr * w.grad`. Any other name is bound anew."""
+        if not x._is_weight():
+            return plain(x, other)
+        if recording.get():
+            raise UsageError("change a weight inside `with ref3d.no_grad():`, or write x = x + ...")
+        if (result := plain(x, other)).shape != x.shape:
+            raise UsageError(f"cannot store shape {result.shape} in a weight of shape {x.shape}")
+        x.local[...] = result._moved_to(x._sharding).local
+        return x
+
+    return plain, lambda x, other: op(_operand(other), x), augmented
+
+
+def _comparison(how: Callable[[Any, Any], Any]) -> Any:
+    return lambda x, other: (
+        NotImplemented if other is None else arithmetic.compare(x, other, how=how)
+    )
+
+
+def _operand(other: Any) -> Any:
+    if other is None:
+        raise UsageTypeError("an operand is None; a grad is None until backward has reached it")
+    return other
 
 
 class ParallelTensor:
@@ -131,17 +167,23 @@ class ParallelTensor:
 
     def redistribute(self, placements: Placements) -> ParallelTensor:
         """The same tensor under other placements. Axes that are left out keep theirs."""
-        return self._moved_to(self._sharding.updated(placements or {}))
+        target = self._sharding.updated(placements or {})
+        return self if target is self._sharding else self._moved_to(target)
 
     def _moved_to(self, target: Sharding) -> ParallelTensor:
-        if target == self._sharding:
+        if self.local.shape != (expected := self._sharding.local_shape(self.mesh._at)):
+            raise UsageError(
+                f"local has been given shape {self.local.shape}, but this rank's part is "
+                f"{expected}; make a new tensor with from_local"
+            )
+        if target is self._sharding:
             return self
         local = redistribute(self.local, self._sharding, target, self.mesh)
         return ParallelTensor._wrap(local, self.mesh, target, self._origin)
 
     def to_dense(self) -> np.ndarray:
         """The whole tensor, as a new NumPy array on every rank."""
-        whole = self.redistribute(dict.fromkeys(self.mesh.shape, Replicate())).local
+        whole = self._moved_to(Sharding.of(self.shape, self.mesh._axes, {})).local
         return self.mesh._read(whole.copy() if whole is self.local else whole)
 
     def __repr__(self) -> str:
@@ -171,9 +213,8 @@ class ParallelTensor:
     @property
     def grad(self) -> ParallelTensor | None:
         """The sum of the gradients so far. It is Partial where ranks each saw part of the work."""
-        if not isinstance(self._origin, Leaf) or self._origin.grad is None:
-            return None
-        return ParallelTensor._wrap(self._origin.grad.local, self.mesh, self._origin.grad.sharding)
+        grad = getattr(self._origin, "grad", None) if self._is_weight() else None
+        return None if grad is None else ParallelTensor._wrap(grad.local, self.mesh, grad.sharding)
 
     @grad.setter
     def grad(self, value: ParallelTensor | None) -> None:
@@ -181,6 +222,11 @@ class ParallelTensor:
             self._origin.grad = None if value is None else self._as_gradient(value)
         elif value is not None:
             raise UsageError("only a tensor that was made with requires_grad=True has a grad")
+
+    def _is_weight(self) -> bool:
+        """Whether this tensor was made with requires_grad, rather than computed or moved."""
+        origin = self._origin
+        return isinstance(origin, Leaf) and origin.is_weight and origin.sharding is self._sharding
 
     def _as_gradient(self, value: Any) -> Gradient:
         if not isinstance(value, ParallelTensor):
@@ -215,35 +261,16 @@ class ParallelTensor:
     # Arithmetic
 
     def add(self, other: Any) -> ParallelTensor:
-        return arithmetic.add(self, other)
+        return self + other
 
-    __add__ = add
-
-    def __radd__(self, other: Any) -> ParallelTensor:
-        return arithmetic.add(other, self)
-
-    def __sub__(self, other: Any) -> ParallelTensor:
-        return arithmetic.subtract(self, other)
-
-    def __rsub__(self, other: Any) -> ParallelTensor:
-        return arithmetic.subtract(other, self)
-
-    def __mul__(self, other: Any) -> ParallelTensor:
-        return arithmetic.multiply(self, other)
-
-    __rmul__ = __mul__
-
-    def __truediv__(self, other: Any) -> ParallelTensor:
-        return arithmetic.divide(self, other)
-
-    def __rtruediv__(self, other: Any) -> ParallelTensor:
-        return arithmetic.divide(other, self)
-
-    def __pow__(self, other: Any) -> ParallelTensor:
-        return arithmetic.power(self, other)
-
-    def __rpow__(self, other: Any) -> ParallelTensor:
-        return arithmetic.power(other, self)
+    __add__, __radd__, __iadd__ = _operators(arithmetic.add)
+    __sub__, __rsub__, __isub__ = _operators(arithmetic.subtract)
+    __mul__, __rmul__, __imul__ = _operators(arithmetic.multiply)
+    __truediv__, __rtruediv__, __itruediv__ = _operators(arithmetic.divide)
+    __pow__, __rpow__, __ipow__ = _operators(arithmetic.power)
+    __lt__, __le__, __gt__, __ge__ = map(_comparison, (lt, le, gt, ge))
+    __eq__, __ne__ = _comparison(eq), _comparison(ne)
+    __hash__ = object.__hash__
 
     def __neg__(self) -> ParallelTensor:
         return arithmetic.negative(self)

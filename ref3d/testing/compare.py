@@ -221,7 +221,7 @@ def _recognise(
     if is_float(got.dtype) and error <= 32 * np.finfo(np.float32).eps * size:
         return "rounding", (
             f"only rounding: {error / size:.1g} of the largest value. That is beyond the "
-            "tolerance, so look for a step in a narrower dtype, or allow longer sums with terms="
+            "tolerance, so look for a step in a narrower dtype, or for terms that cancel"
         )
     if not tolerance.misses(np.sort(got, None), np.sort(expected, None)).any():
         return "permuted", (

@@ -112,7 +112,7 @@ class Case:
         moved = {}
         for index, (name, x) in enumerate(self.floats.items()) if seed is not None else ():
             # A Partial input was rounded at the size of its terms, not at its own.
-            floor = largest(x.array) * (Partial() in x.placements.values())
+            floor = 4 * largest(x.array) * (Partial() in x.placements.values())
             moved[name] = Sharded(_jitter(default_rng([seed or 0, index]), x.array, floor))
         return moved
 
@@ -137,6 +137,11 @@ def epsilon(dtype: np.dtype) -> float:
     return float(np.finfo(dtype).eps) if dtype.kind in "fc" else 0.0
 
 
+def _rtol(dtype: np.dtype, terms: int) -> float:
+    stored = epsilon(dtype) * is_half(dtype)  # 16-bit values are summed in float32
+    return 4 * (stored + epsilon(wide_dtype(dtype)) * math.sqrt(terms))
+
+
 def _jitter(rng: np.random.Generator, x: np.ndarray, floor: float = 0) -> np.ndarray:
     step = (abs(widen(x)) + floor) * epsilon(x.dtype) * rng.uniform(-2, 2, x.shape)
     return np.asarray(widen(x) + np.nan_to_num(step)).astype(x.dtype)
@@ -158,14 +163,14 @@ class Judge:
         arrays = [x.array for x in self.case.inputs.values() if isinstance(x, Sharded)]
         operands = [(x.size, x.dtype) for x in arrays] + first.weights
         terms = self.terms or max([1, *(size for size, _ in operands)])
+        # Not the dtypes of the results under test: a fault must not widen its own tolerance.
+        dtypes = {dtype for _, dtype in operands} | {right.dtype for right in expected.values()}
         held = {}
         for name, right in expected.items():
             held[name] = self._assemble(name, [(o.outputs | o.gradients)[name] for o in outcomes])
-            dtype = held[name].by_rank[0].dtype
-            rtol = 0.0
-            for each in [dtype, *(d for _, d in operands)] if epsilon(dtype) else []:
-                stored = epsilon(each) * is_half(each)  # 16-bit values are summed in float32
-                rtol = max(rtol, 4 * (stored + epsilon(wide_dtype(each)) * math.sqrt(terms)))
+            rtol = max(_rtol(dtype, terms) for dtype in dtypes) if epsilon(right.dtype) else 0.0
+            if right.size and (right != right).all():
+                raise UsageError(f"{name} is all NaN, even dense; give inputs for which it is not")
             self._compare(name, held[name], right, rtol, expected)
         if self.reference and all(x.array.dtype == np.float64 for x in self.case.floats.values()):
             for name, x in self.case.floats.items():
@@ -190,34 +195,42 @@ class Judge:
     def _compare(
         self, name: str, held: Held, right: np.ndarray, rtol: float, everything: dict[str, Any]
     ) -> None:
-        terms = held.by_rank.values() if Partial() in held.sharding.placements else []
-        tolerance = Tolerance(rtol, rtol * max(map(largest, [right, *terms])))
+        # Values that are exactly right set no scale, or one huge mask value would hide the rest.
+        inexact, sizes = np.True_, abs(widen(right) * 1.0)
+        if held.sharding.shape == right.shape:
+            inexact = held.dense() != widen(right)
+            if Partial() in held.sharding.placements and rtol:
+                sizes = Held(held.sharding, {r: abs(x) for r, x in held.by_rank.items()}).dense()
+        tolerance = Tolerance(rtol, rtol * largest(np.where(inexact, sizes, 0)))
         error = compare(name, held, right, tolerance, tolerance)
         if error and rtol and error.pattern != "shape":
             # At a tie or a kink one rounding error can change everything; the cap rules that out.
             floats = [x.array for x in self.case.floats.values()]
             cap = math.sqrt(rtol) * max(map(largest, [*everything.values(), *floats]))
             if held.error(right) <= cap:
-                allowed = Tolerance(rtol, tolerance.atol + min(cap, 8 * self._sensitivity[name]))
+                moved = largest(
+                    np.where(inexact | (error.pattern == "replicas"), self._sensitivity[name], 0)
+                )
+                allowed = Tolerance(rtol, tolerance.atol + min(cap, 8 * moved))
                 error = compare(name, held, right, allowed, allowed)
         if error:
             raise error
 
     @cached_property
-    def _sensitivity(self) -> dict[str, float]:
+    def _sensitivity(self) -> dict[str, Any]:
         """How far one rounding error in every input and weight moves each result."""
         ways: list[Callable[[int | None], dict[str, np.ndarray]]] = [self.case.dense]
         if self.reference:
             ways.append(
                 lambda s: self._refer({k: x.array for k, x in self.case.jittered(s).items()})
             )
-        moves: dict[str, float] = defaultdict(float)
+        moves: dict[str, Any] = defaultdict(float)
         for way in ways:
             # Code that is checked against a reference need not be able to run on one rank.
             with contextlib.suppress(Exception):
                 base = way(None)
                 for name, value in chain(*(way(seed).items() for seed in range(8))):
-                    moves[name] = max(moves[name], largest(distance(value, base[name])))
+                    moves[name] = np.fmax(moves[name], distance(value, base[name]))
         return moves
 
     def _refer(self, replaced: dict[str, np.ndarray]) -> dict[str, np.ndarray]:

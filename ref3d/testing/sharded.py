@@ -60,12 +60,16 @@ class Sharded:
         return x._needing_grad(requires_grad)
 
     def _offset(self, term: int) -> np.ndarray:
-        """The first outweighs the values and the others, so two terms always differ in sign."""
-        offset = np.tanh(noise(self.array.shape, term)) / 2
-        offset = offset + 2 * np.sign(offset) * (term == 0)
+        """The first outweighs the values and the others, so two terms always differ in sign.
+
+        Equal values get equal offsets, which are round numbers. So ties and zeros survive the sum.
+        """
+        values, which = np.unique(widen(self.array), return_inverse=True)
+        offset = np.round(16 * np.tanh(noise(values.shape, term)))[which] / 32
+        offset = offset + np.where(offset < 0, -2, 2) * (term == 0)
         if self.array.dtype.kind in "iu":
             return np.asarray(10 * offset).astype(int).astype(self.array.dtype)
-        return np.asarray(offset * (largest(self.array) or 1))
+        return np.asarray(offset * 2.0 ** math.frexp(largest(self.array) or 1)[1])
 
 
 def noise(shape: Sequence[int], seed: int) -> np.ndarray:

@@ -154,9 +154,11 @@ class ByHand:
         if len(grads) != len(inputs):
             raise UsageTypeError(f"backward must return {len(inputs)} gradients, one per input")
         gradients = {
-            f"the gradient of {name}": Piece(to_host(grad), _cuts(x._sharding))
+            f"the gradient of {name}": Piece(
+                to_host(0 * x.local if grad is None else grad), _cuts(x._sharding)
+            )
             for (name, x), grad in zip(inputs.items(), grads)
-            if grad is not None and isinstance(x, ParallelTensor) and is_float(x.dtype)
+            if isinstance(x, ParallelTensor) and is_float(x.dtype)
         }
         return Outcome(outputs, gradients, [])
 
@@ -182,8 +184,8 @@ def by_hand(
 ) -> Subject:
     """Check `forward(comm, *local_inputs)`, whose local result has the placements `output`.
 
-    `backward(comm, g, *local_inputs)` gets the output's gradient, and returns each input's (or
-    None). A gradient is laid out like its tensor, with Replicate in place of Partial. Either
+    `backward(comm, g, *local_inputs)` gets the output's gradient, and returns each input's (None
+    is zero). A gradient is laid out like its tensor, with Replicate in place of Partial. Either
     function also gets the mesh if it has a keyword parameter `mesh`.
     """
     return ByHand(forward, output or {}, backward)

@@ -1,6 +1,7 @@
 """Train under a layout and, beside it on rank 0, densely. Compare everything after every step."""
 
 import pickle
+import warnings
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass, field
 from typing import Any
@@ -17,7 +18,7 @@ from ref3d.nn.module import named_parameters
 from ref3d.tensor import Mesh
 from ref3d.testing.compare import EXACT, DifferenceError, Held, Tolerance, compare
 from ref3d.training import Layout, Trainer
-from ref3d.training.batches import Loss
+from ref3d.training.batches import Loss, as_batch
 from ref3d.training.model import Layers
 
 # The absolute part is there because some true gradients, such as the key bias's, are zero.
@@ -32,6 +33,13 @@ class StepReport:
     errors: dict[str, float] = field(default_factory=dict)  # the largest, by kind of tensor
     tensors: int = 0
     difference: DifferenceError | None = None  # the first
+    amplified: bool = False  # whether the runs agree only while they share their gradients
+
+
+AMPLIFIED = (
+    "two separate runs drift apart, because the optimizer amplifies rounding at this learning "
+    "rate; each step was compared from the same gradients instead"
+)
 
 
 def assert_trains_like_dense(
@@ -63,6 +71,8 @@ def assert_trains_like_dense(
         difference.message += f"\n  under    {layout}"
         difference.message += "" if order_seed is None else f", order_seed={order_seed}"
         raise difference
+    if reports[-1].amplified:
+        warnings.warn(AMPLIFIED, RuntimeWarning, stacklevel=2)
 
 
 def compare_training(
@@ -84,17 +94,46 @@ def compare_training(
                 weight.local, weight.dtype = _float64(weight.local), np.dtype(np.float64)
         return layers
 
-    sharded = Trainer(comm, in_float64, loss, layout=layout, **options)
-    dense = Trainer(solo(), in_float64, loss, **options) if comm.rank == 0 else None
-    reports = []
-    for batch in batches:
-        batch = _float64(to_host(batch[0])), _float64(to_host(batch[1]))
-        everyone = _gather(comm, _snapshot(sharded, batch))
-        if dense:
-            reports.append(_compare_step(dense.steps + 1, everyone, _snapshot(dense, batch)))
-        if comm.broadcast(bool(reports and reports[-1].difference)):
-            break
+    def run(share_gradients: bool) -> tuple[list[StepReport], bool]:
+        sharded = Trainer(comm, in_float64, loss, layout=layout, **options)
+        dense = _Follower(solo(), in_float64, loss, **options) if comm.rank == 0 else None
+        reports = []
+        for batch in batches:
+            batch = _float64(as_batch(batch[0])), _float64(as_batch(batch[1]))
+            everyone = _gather(comm, _snapshot(sharded, batch))
+            if dense:
+                dense.leader = everyone if share_gradients else None
+                reports.append(_compare_step(dense.steps + 1, everyone, _snapshot(dense, batch)))
+                reports[-1].amplified = share_gradients
+            if comm.broadcast(bool(reports and reports[-1].difference)):
+                return reports, True
+        return reports, False
+
+    # Adam turns a gradient's rounding error into a step of up to lr × error / eps. So look at a
+    # difference again with that cause removed. A fault shows both times.
+    reports, differs = run(share_gradients=False)
+    if differs:
+        again, still_differs = run(share_gradients=True)
+        return reports if still_differs else again
     return reports
+
+
+class _Follower(Trainer):
+    """Given a `leader`'s snapshots, it still computes gradients but steps with the leader's."""
+
+    leader: "list[Snapshot] | None" = None
+
+    def _update(self, grad_scale: float, lr: float) -> None:
+        if self.leader is None:
+            return super()._update(grad_scale, lr)
+        names = {weight: name for name, weight in self._model.weights.items()}
+        own = [bucket.own_grad for bucket in self._buckets]
+        for bucket in self._buckets:
+            given = (_held(self.leader, ("gradient", names[w])).dense() for w in bucket.members)
+            bucket.own_grad = np.concatenate([g.ravel() for g in given]) * self._grad_scale
+        super()._update(grad_scale, lr)
+        for bucket, grad in zip(self._buckets, own):
+            bucket.own_grad = grad
 
 
 Snapshot = dict[tuple[str, str], tuple[Sharding, np.ndarray]]  # by (kind, weight's name)
@@ -127,14 +166,18 @@ def _gather(comm: Communicator, snapshot: Snapshot) -> list[Snapshot]:
     return [snapshot, *(pickle.loads(comm.recv(rank).data) for rank in range(1, comm.size))]
 
 
+def _held(ranks: list[Snapshot], key: tuple[str, str]) -> Held:
+    pieces = {rank: own[key] for rank, own in enumerate(ranks) if key in own}
+    return Held(next(iter(pieces.values()))[0], {rank: piece[1] for rank, piece in pieces.items()})
+
+
 def _compare_step(step: int, ranks: list[Snapshot], dense: Snapshot) -> StepReport:
     report = StepReport(step, float(ranks[0]["loss", ""][1]), float(dense["loss", ""][1]))
     for key, (_, expected) in dense.items():
         kind, name = key
         label = f"the {kind} of {name}" if name and kind != "weight" else f"the {kind} {name}"
         label = f"at step {step}, {label.strip()}"
-        pieces = {rank: own[key] for rank, own in enumerate(ranks) if key in own}
-        held = Held(next(iter(pieces.values()))[0], {rank: p[1] for rank, p in pieces.items()})
+        held = _held(ranks, key)
         difference = compare(label, held, expected, TOLERANCE, copies=EXACT)
         if not difference and not np.isfinite(expected).all():
             message = f"{label} is not finite, dense or sharded, so nothing can be compared"

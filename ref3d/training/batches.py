@@ -7,6 +7,7 @@ Ten rows, for dp=2 and 2 micro-batches. Each replica gets five, though no piece 
     replica           0       1        0     1
 """
 
+import contextlib
 from collections.abc import Callable, Iterator
 from functools import partial
 from typing import Any, TypeAlias
@@ -24,9 +25,16 @@ from ref3d.training.layout import Layout
 Loss: TypeAlias = Callable[[ParallelTensor, ParallelTensor], ParallelTensor]
 
 
+def as_batch(array: Any) -> np.ndarray:
+    with contextlib.suppress(ValueError):
+        if not (batch := to_host(array)).dtype.hasobject:
+            return batch
+    raise UsageTypeError(f"inputs and targets are each one array of numbers, not {array!r:.80}")
+
+
 def cut_inputs(inputs: Any, mesh: Mesh, layout: Layout, key: Key) -> list[Microbatch]:
     """A small batch makes fewer micro-batches than asked for, rather than empty ones."""
-    inputs = to_host(inputs)
+    inputs = as_batch(inputs)
     if inputs.ndim < 1 + layout.sequence_parallel or not len(inputs):
         wanted = "[batch, seq, ...]" if layout.sequence_parallel else "[batch, ...]"
         raise UsageError(f"inputs must be an array {wanted} with rows, not of shape {inputs.shape}")
@@ -48,7 +56,7 @@ def attach_losses(
     microbatches: list[Microbatch], targets: Any, loss: Loss, ignore_index: int | None, scale: float
 ) -> Iterator[Microbatch]:
     """Weigh each micro-batch's mean by its share of the targets: a mean of means is wrong."""
-    targets, rows = to_host(targets), consecutive(each.inputs.shape[0] for each in microbatches)
+    targets, rows = as_batch(targets), consecutive(each.inputs.shape[0] for each in microbatches)
     if targets.shape[:1] != (rows[-1].stop,):
         raise UsageError(
             f"the inputs have {rows[-1].stop} rows, so the targets must too, not {targets.shape}"

@@ -3,7 +3,10 @@
 import contextlib
 from collections import Counter
 from collections.abc import Iterator
+from functools import partial
+from typing import NoReturn
 
+from ref3d.errors import UsageError
 from ref3d.pipeline.stage import Layer
 from ref3d.tensor import Mesh
 from ref3d.training.model import Model
@@ -31,6 +34,10 @@ class Buckets:
                 if model.schedule.owners[stage] == pp.rank:
                     self._of.setdefault(layer, []).append(bucket)
                     self._layers[bucket] += 1
+        for name, weight in model.weights.items():
+            if pp.rank not in model.holders(weight):
+                vars(weight).pop("local", None)
+                weight._source = partial(_elsewhere, name)
         self._due: Counter[Bucket] = Counter()
         self._syncing: list[Bucket] = []
 
@@ -65,3 +72,7 @@ class Buckets:
             if not due:
                 bucket.start_sync()
                 self._syncing.append(bucket)
+
+
+def _elsewhere(name: str) -> NoReturn:
+    raise UsageError(f"weight {name} is on another pipeline stage; use trainer.dense_weights()")

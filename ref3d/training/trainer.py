@@ -1,17 +1,17 @@
 """The training step. Read `Trainer.step` first: every feature composes around those lines."""
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from time import perf_counter
 from typing import Any
 
 import numpy as np
 
-from ref3d.arrays import Array, is_half, widen
+from ref3d.arrays import Array, is_half, to_host, widen
 from ref3d.comm.communicator import Communicator
 from ref3d.comm.endpoint import CommStats
-from ref3d.errors import UsageError, UsageTypeError, check_number
+from ref3d.errors import UsageError, UsageTypeError, check_choice, check_number
 from ref3d.layout.placements import Partial
 from ref3d.nn.loss import IGNORE_INDEX
 from ref3d.pipeline.activations import Activations
@@ -20,12 +20,13 @@ from ref3d.pipeline.stage import Microbatch, Stage
 from ref3d.tensor import Mesh, ParallelTensor
 from ref3d.tensor.autograd import frugal, recording, setting
 from ref3d.tensor.random import Key, check_key
-from ref3d.training.batches import Loss, attach_losses, cut_inputs
+from ref3d.training.batches import Loss, as_batch, attach_losses, cut_inputs
 from ref3d.training.buckets import Buckets
 from ref3d.training.layout import Layout
 from ref3d.training.model import Layers, Memory, Model
 from ref3d.training.optimizers import AdamW, Optimizer
 from ref3d.training.precision import LossScale
+from ref3d.training.zero import differs_between
 
 
 @dataclass(frozen=True)
@@ -78,6 +79,9 @@ class Trainer:
                 "Trainer takes the rank's comm, a function from a mesh to layers, and a loss "
                 "function: Trainer(comm, lambda mesh: [...], nn.cross_entropy, layout=Layout(dp=2))"
             )
+        _check_kind("layout", layout, Layout, "Layout(dp=2)")
+        _check_kind("optimizer", optimizer, Optimizer, "AdamW(lr=1e-3)")
+        _check_kind("loss_scale", loss_scale, LossScale, "LossScale(1024)")
         if clip is not None:
             check_number("clip", clip, 1e-30)
         self.layout, self.optimizer = layout or Layout(), optimizer or AdamW()
@@ -95,6 +99,7 @@ class Trainer:
         self.loss_scale = loss_scale or (LossScale() if needs_scale else None)
         self._grad_scale = 1.0  # what the stored gradients are multiplied by
         self._buckets, self._activations = Buckets(model, self.mesh, self.optimizer), Activations()
+        self._frozen = [w for w in model.local_sizes(self.mesh._at) if not w.requires_grad]
         self._stages = {
             index: Stage(
                 self.mesh, layers, layers is model.stages[-1], self._buckets, self._activations
@@ -105,6 +110,7 @@ class Trainer:
 
     def step(self, inputs: Any, targets: Any) -> StepResult:
         """Take one optimizer step on this global batch."""
+        self._check_step(inputs, targets)
         began, comm_before = perf_counter(), self.mesh.comm.stats()
         self.steps += 1
         scale = self._grad_scale = self.loss_scale.value if self.loss_scale else 1.0
@@ -124,10 +130,8 @@ class Trainer:
 
         lr = self._learning_rate()
         if math.isfinite(norm):
-            self._updates += 1
             shrink = self._clip / norm if self._clip and norm > self._clip else 1.0
-            for bucket in self._buckets:
-                bucket.update(shrink / scale, lr, self._updates)
+            self._update(shrink / scale, lr)
         if self.loss_scale:
             self.loss_scale = self.loss_scale.after(overflowed=not math.isfinite(norm))
 
@@ -157,11 +161,23 @@ class Trainer:
             dense[name] = pp.broadcast(weight.to_dense() if pp.rank == root else None, root)
         return dense
 
+    def load_weights(self, weights: Mapping[str, Any]) -> None:
+        """Give some weights new values, as whole arrays by name. The optimizer's state stays."""
+        locals_ = {}
+        for name, array in weights.items():
+            check_choice("weight", name, self._model.weights)
+            if np.shape(array) != (weight := self._model.weights[name]).shape:
+                raise UsageError(f"weight {name} has shape {weight.shape}, not {np.shape(array)}")
+            locals_[weight] = self.mesh._place(to_host(array)[weight.slices])
+        for bucket in self._buckets:
+            bucket.load(locals_)
+        for weight in filter(locals_.__contains__, self._frozen):
+            weight.local = locals_[weight].astype(weight.dtype)
+
     def state(self) -> dict[str, dict[str, ParallelTensor]]:
         """Copies of this rank's "weight", last "gradient" and optimizer state, each by name."""
         names = {weight: name for name, weight in self._model.weights.items()}
-        frozen = [w for w in self._model.local_sizes(self.mesh._at) if not w.requires_grad]
-        state = {"gradient": {}, "weight": {names[w]: w.detach() * 1 for w in frozen}}
+        state = {"gradient": {}, "weight": {names[w]: w.detach() * 1 for w in self._frozen}}
         for bucket in self._buckets:
             flats = {"gradient": widen(bucket.own_grad) / self._grad_scale}
             flats |= {
@@ -177,21 +193,48 @@ class Trainer:
 
     def stats(self) -> Stats:
         """This rank's time, traffic and memory, counted from what really ran."""
-        frozen = [w for w in self._model.local_sizes(self.mesh._at) if not w.requires_grad]
-        held = [(sum(weight.local.nbytes for weight in frozen), 0, 0)]
+        held = [(sum(weight.local.nbytes for weight in self._frozen), 0, 0)]
         weights, gradients, state = map(sum, zip(*held, *(b.bytes_held() for b in self._buckets)))
         memory = Memory(weights, gradients, state, self._activations.peak_bytes)
         return Stats(self._seconds, self._comm_stats, memory, self._activations.peak_microbatches)
+
+    def _check_step(self, inputs: Any, targets: Any) -> None:
+        intact = all(bucket.is_intact() for bucket in self._buckets)
+        if not intact or any(weight.requires_grad for weight in self._frozen):
+            raise UsageError(
+                "a weight's local or requires_grad was changed after its Trainer was made; "
+                "set values with trainer.load_weights, and freeze weights in make_layers"
+            )
+        if not self.steps and differs_between(self.mesh.comm, as_batch(inputs), as_batch(targets)):
+            raise UsageError(
+                "the ranks passed different batches; give every rank the same, whole batch, "
+                "and the trainer will share it out"
+            )
+
+    def _update(self, grad_scale: float, lr: float) -> None:
+        self._updates += 1
+        for bucket in self._buckets:
+            bucket.update(grad_scale, lr, self._updates)
 
     def _cut(self, inputs: Any, targets: Any, scale: float) -> list[Microbatch]:
         microbatches = cut_inputs(inputs, self.mesh, self.layout, (self._seed, self.steps))
         return list(attach_losses(microbatches, targets, self._loss, self._ignore_index, scale))
 
     def _run(self, microbatches: list[Microbatch], training: bool) -> list[ParallelTensor]:
-        for module in self._model.modules:
-            module.training = training
-        with setting(recording, training), setting(frugal, self.layout.recompute == "selective"):
-            return execute(self._model.schedule, self._stages, self.mesh, microbatches, training)
+        resting = [] if training else [each for each in self._model.modules if each.training]
+        try:
+            for module in resting:
+                module.training = False
+            with (
+                setting(recording, training),
+                setting(frugal, self.layout.recompute == "selective"),
+            ):
+                return execute(
+                    self._model.schedule, self._stages, self.mesh, microbatches, training
+                )
+        finally:
+            for module in resting:
+                module.training = True
 
     def _total(self, *own: Array) -> list[float]:
         """Sum numbers over all ranks. On a GPU, this is the one time in a step that we wait."""
@@ -210,6 +253,11 @@ class Trainer:
 
 
 _EXPECT_OVERFLOW: Any = {"over": "ignore", "invalid": "ignore"}
+
+
+def _check_kind(name: str, value: Any, kind: Any, example: str) -> None:
+    if value is not None and not isinstance(value, kind):
+        raise UsageTypeError(f"{name} must be something like {example}, not {value!r}")
 
 
 def _own_loss(microbatches: list[Microbatch], losses: list[ParallelTensor]) -> Array:

@@ -11,14 +11,16 @@ which it keeps only its own 1/dp:
 """
 
 import math
-from collections.abc import Sequence
+import zlib
+from collections.abc import Mapping, Sequence
 from functools import partial
 
 import numpy as np
 
-from ref3d.arrays import Array, is_half, row_blocks, widen
+from ref3d.arrays import Array, is_half, row_blocks, to_host, widen
 from ref3d.comm.communicator import Communicator
 from ref3d.comm.endpoint import Handle
+from ref3d.errors import UsageError
 from ref3d.layout.placements import Partial, Replicate, consecutive, even_sizes
 from ref3d.nn.module import Parameter
 from ref3d.tensor import Mesh, ParallelTensor
@@ -63,8 +65,15 @@ class Bucket:
         self.weights: Array = flat
         for weight, span, view in zip(weights, self.spans, self._views(flat)):
             view[...] = weight.local
-            weight.local, weight._origin = view, _Slot(weight, self, span)
-            weight._source = partial(self._fetch, weight)
+            del weight.local  # now, so that the model is never held twice
+            weight._origin, weight._source = _Slot(weight, self, span), partial(self._fetch, weight)
+        self._lend()
+        for copies in (self.dp, self.holders, *[self.tp] * self.copied_on_tp):
+            if differs_between(copies, flat):
+                raise UsageError(
+                    f"the ranks on {copies._name} start with different copies of a weight; "
+                    "draw it with nn.Parameter.normal, or from one seed on all ranks"
+                )
         self.own_weights = flat[self.own].copy() if zero == 3 else flat[self.own]
         self.master = widen(self.own_weights)  # the same array, unless the weights have 16 bits
         self.state = [mesh.xp.zeros_like(self.master) for _ in optimizer.state_names]
@@ -82,12 +91,34 @@ class Bucket:
     def gather(self) -> None:
         if self.weights is None:
             self.weights = self.dp.all_gather(self.own_weights)
-            for weight, view in zip(self.members, self._views(self.weights)):
-                weight.local = view
+            self._lend()
+
+    def _lend(self) -> None:
+        """The layers get read-only views: ZeRO or a master copy would undo a change."""
+        self._lent = self._views(self.weights)
+        for weight, view in zip(self.members, self._lent):
+            if isinstance(view, np.ndarray):
+                view.flags.writeable = False
+            weight.local = view
+
+    def is_intact(self) -> bool:
+        """Whether the layers still hold what they were lent, and still send gradients here."""
+        lent = self._lent or [None] * len(self.members)
+        pairs = zip(self.members, lent)
+        return all(vars(w).get("local") is v and isinstance(w._origin, _Slot) for w, v in pairs)
+
+    def load(self, locals_: Mapping[Parameter, Array]) -> None:
+        """Give some weights new values. The optimizer's state stays."""
+        whole = self.dp.all_gather(self.master) if self.zero else self.master
+        for weight, view in zip(self.members, self._views(whole)):
+            if weight in locals_:
+                view[...] = locals_[weight]
+        self.master[...] = whole[self.own]
+        self._publish()
 
     def release(self) -> None:
         if self.zero == 3 and self.weights is not None:
-            self.weights = None
+            self.weights, self._lent = None, []
             for weight in self.members:
                 del weight.local
 
@@ -157,6 +188,10 @@ class Bucket:
         for block in row_blocks(self.master):
             g, state = widen(self.own_grad[block]) * grad_scale, [s[block] for s in self.state]
             self.optimizer.update(self.master[block], g, state, lr, decay, count)
+        self._publish()
+
+    def _publish(self) -> None:
+        """From the master weights to those that the layers use."""
         if is_half(self.dtype):
             self.own_weights[...] = self.master
         if self.zero in (1, 2):
@@ -177,3 +212,11 @@ class Bucket:
         gradients = self.own_grad if self.zero >= 2 else self.grad
         state = self.state + [self.master] * (is_half(self.dtype))
         return weights.nbytes, gradients.nbytes, sum(array.nbytes for array in state)
+
+
+def differs_between(ranks: Communicator, *arrays: Array) -> bool:
+    """Whether the ranks hold different values, going by a checksum."""
+    if ranks.size == 1:
+        return False
+    sums = tuple(zlib.crc32(to_host(array).ravel().view(np.uint8).data) for array in arrays)
+    return len(set(ranks._share("checksum", sums))) > 1

@@ -97,6 +97,16 @@ def test_verify_exits_0_when_equal(run):
     assert "Equal: 114 tensors" in out
 
 
+def test_verify_does_not_call_amplified_rounding_a_difference(run):
+    code, out, _ = run(f"verify {SMALL} --tp 2 --lr 1 --steps 8 --backend threads")
+    assert code == 0
+    assert "amplifies rounding" in out
+
+
+def test_files_may_stand_on_both_sides_of_a_flag(run):
+    assert "the text of 2 files" in run(f"verify a.txt {SMALL} --backend threads a.txt")[1]
+
+
 def test_verify_exits_1_and_names_the_first_step_tensor_and_rank(run, monkeypatch):
     update = Bucket.update
 

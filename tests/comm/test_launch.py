@@ -154,6 +154,18 @@ def test_an_order_seed_changes_the_interleaving_and_replays_it():
     assert [order(seed) for seed in range(8)] == [order(seed) for seed in range(8)]
 
 
+def test_every_process_starts_from_the_callers_numpy_random_state():
+    np.random.seed(0)
+    assert ref3d.launch(lambda comm: np.random.rand(), 2) == [np.random.rand()] * 2
+
+
+def test_what_belongs_to_one_backend_or_launch_says_so():
+    with pytest.raises(Ref3dError, match="use backend='threads'"):
+        ref3d.launch(lambda comm: breakpoint(), 1)
+    with pytest.raises(Ref3dError, match="launch has ended"):
+        ref3d.launch(lambda comm: comm, 2, backend="threads")[0].barrier()
+
+
 def test_64_ranks_work(backend):
     def program(comm):
         row = comm.split(comm.rank // 8)

@@ -122,6 +122,13 @@ def test_binary_with_a_scalar_or_plain_array_on_either_side(op, data, other):
     check(*[lambda x: op(other, x)] * 2, x)
 
 
+@examples(30)
+@given(st.data(), ANY_SHAPE, st.sampled_from(["eq", "ne", "lt", "le", "gt", "ge"]))
+def test_comparisons(data, shape, name):
+    a, b = (data.draw(arrays(shape, dtype="int64")) for _ in range(2))
+    check(*[getattr(operator, name)] * 2, a, b)
+
+
 @examples(150)
 @given(st.data(), shapes(0, 2, 1, 3), st.tuples(*[st.integers(0, 5)] * 3))
 def test_matmul_of_stacks_matrices_and_vectors(data, stack, sizes):

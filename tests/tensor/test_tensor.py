@@ -227,6 +227,9 @@ def twice(y):
         (lambda x: x @ x, ValueError, r"matmul: the shapes a=\(2, 3\), b=\(2, 3\)"),
         (lambda x: x + x.T, ValueError, "must broadcast"),
         (lambda x: x + "a", TypeError, "holds numbers"),
+        (lambda x: x - x.grad, TypeError, "an operand is None"),
+        (lambda x: x.__isub__(1), ValueError, "no_grad"),
+        (lambda x: (setattr(x, "local", np.ones(1)), x.to_dense()), ValueError, "part is"),
         (lambda x: x[2], IndexError, "index 2 is out of range"),
         (lambda x: x[0, 0, 0], IndexError, "too many indices"),
         (lambda x: x[[0]], TypeError, "not list"),
@@ -253,3 +256,16 @@ def test_mistakes_raise_our_error_and_the_matching_builtin(action, kind, message
     with pytest.raises(kind, match=message) as caught:
         action(dense(np.ones((2, 3)), requires_grad=True))
     assert isinstance(caught.value, Ref3dError)
+
+
+def test_a_weight_can_be_updated_in_place_with_its_partial_gradient():
+    def program(mesh):
+        w = weight = dense([1.0], mesh, requires_grad=True)
+        total = (dense([1.0, 2.0], mesh, ROWS) * w).sum()
+        total += 1
+        total.backward()
+        with ref3d.no_grad():
+            w -= 0.5 * w.grad
+        return w is weight, w.requires_grad, w.local.item(), w.redistribute(ROWS).grad
+
+    assert on_mesh(program, tp=2) == [(True, True, -0.5, None)] * 2

@@ -153,6 +153,29 @@ def test_cancellation_is_not_mistaken_for_a_bug_nor_a_small_bug_for_cancellation
     assert difference(lambda x: x * 1e-20 * x.mesh.comm.size, centred).pattern == "factor"
 
 
+def test_a_huge_mask_value_hides_nothing():
+    def masked(comm, x):
+        return np.where([1, 0, 0, 0], np.float32(-1e9), comm.all_reduce(x, "avg"))
+
+    assert difference(by_hand(masked), Sharded(np.ones((2, 4), "f4"), {"tp": Partial()})).slices
+
+
+def test_a_narrowed_result_a_missing_gradient_and_nan_do_not_pass():
+    def narrowed(comm, x, w):
+        return comm.all_reduce((x @ w).astype("f2"))
+
+    assert difference(by_hand(narrowed), X, W, reference=np.matmul).tensor == "the output"
+    no_gradient = by_hand(lambda comm, x: 2 * x, COLUMNS, backward=lambda comm, g, x: [None])
+    assert difference(no_gradient, X, reference=lambda x: 2 * x).tensor == "the gradient of x"
+    with pytest.raises(Ref3dError, match="all NaN"):
+        assert_matches_dense(lambda x: x * np.nan, X, mesh={"tp": 2})
+
+
+def test_ties_and_zeros_in_a_partial_input_raise_no_false_alarm():
+    x = Sharded([0.1, 0, 0.1, 0.1, 0, -0.3], {"tp": Partial()})
+    assert_matches_dense(lambda x: (x.max(), x.argmax(), x.relu()), x, mesh={"tp": 3})
+
+
 def test_integers_must_be_exact():
     big = Sharded(np.array([2**60, 2**60]), ROWS)
     assert difference(lambda x: x + x.mesh.comm.size, big).tensor == "the output"
@@ -194,9 +217,11 @@ def test_strategies_reach_uneven_empty_and_nested_shards_and_full_3d():
 
 
 def test_partial_terms_have_mixed_signs_and_the_right_sum():
-    terms = np.array(on_mesh(lambda m: Sharded(np.ones(50), {"tp": Partial()}).on(m).local, tp=3))
-    assert ((terms < 0).any(1) & (terms > 0).any(1)).all()
-    np.testing.assert_allclose(terms.sum(0), 1)
+    terms = np.array(
+        on_mesh(lambda m: Sharded(np.arange(50.0), {"tp": Partial()}).on(m).local, tp=3)
+    )
+    assert ((terms < 0).any(0) & (terms > 0).any(0)).all()
+    np.testing.assert_allclose(terms.sum(0), np.arange(50))
 
 
 def test_the_conformance_suite_fails_a_faulty_backend(monkeypatch):

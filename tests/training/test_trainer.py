@@ -232,6 +232,8 @@ def unwrapped_weight(mesh):
         (lambda m: [Add(m, [1])], {"inputs": np.zeros(0)}, "with rows"),
         (lambda m: [Add(m, [1])], {"layout": Layout(pp=2)}, "cannot split 1 layer over pp=2"),
         (lambda m: [Add(m, [1], {"dp": Shard(0)})], {}, "shards a weight on dp"),
+        (lambda m: [Add(m, [1])], {"optimizer": AdamW}, r"something like AdamW\(lr"),
+        (lambda m: [Add(m, [1])], {"inputs": ([1], [1, 2])}, "each one array"),
         (lambda m: [Add(ref3d.Mesh(), [1])], {}, "another mesh"),
         (lambda m: [nn.MLP(m, 10**6)], {}, r"cannot fit in memory.*64,000\.\d GB"),
     ],
@@ -256,3 +258,51 @@ def test_mistakes_name_the_fix(layers, options, message):
 def test_a_layout_is_checked_when_it_is_made(fields, message):
     with pytest.raises(Ref3dError, match=message):
         Layout(**fields)
+
+
+@pytest.mark.parametrize("dtype", ["float64", "bfloat16"])
+@pytest.mark.parametrize("zero", [0, 1, 3])
+def test_weights_change_only_through_load_weights_and_then_stay_changed(zero, dtype):
+    [batch], name = token_batches(TINY, 4, steps=1), "blocks.3.mlp.up.weight"
+    values = np.arange(48 * 12).reshape(48, 12) % 7 / 8
+
+    def program(trainer):
+        if trainer.mesh.coords["pp"]:
+            with pytest.raises(ValueError, match="read-only"):
+                trainer.layers["blocks.3"].mlp.up.weight.local[...] = 0
+        else:
+            with pytest.raises(Ref3dError, match="another pipeline stage"):
+                trainer.layers["blocks.3"].mlp.up.weight.to_dense()
+        trainer.load_weights({name: values})
+        trainer.step(*batch)
+        return trainer.dense_weights()[name]
+
+    layout, config = Layout(tp=2, pp=2, dp=2, zero=zero), replace(TINY, dtype=dtype)
+    assert np.array_equal(with_trainer(program, layout, config, optimizer=SGD(0))[0], values)
+
+
+@pytest.mark.parametrize("change", [{"requires_grad": False}, {"local": np.ones(12)}])
+def test_a_weight_that_is_replaced_or_frozen_later_is_an_error(change):
+    def program(trainer):
+        setattr(trainer.layers["head"].norm.weight, *next(iter(change.items())))
+        trainer.step(*token_batches(TINY, 4)[0])
+
+    with pytest.raises(RankError, match="changed after its Trainer was made"):
+        with_trainer(program, Layout())
+
+
+def test_replicas_must_start_alike_and_get_the_same_batch():
+    def own_weight(mesh):
+        layer = Add(mesh, [1])
+        layer.w.local += mesh.comm.rank
+        return [layer]
+
+    with pytest.raises(RankError, match="ranks on dp start with different copies"):
+        train(own_weight, Layout(dp=2), np.zeros(2))
+    with pytest.raises(RankError, match="different batches"):
+        with_trainer(lambda t: t.step(*token_batches(TINY, 4)[t.mesh.comm.rank]), Layout(dp=2))
+
+
+def test_a_module_that_the_user_set_to_eval_stays_so():
+    [([result], _)] = train(lambda m: [nn.Dropout(0.5).eval()], Layout(), np.ones(7))
+    assert result.loss == 1

@@ -1,0 +1,205 @@
+"""The GPU backends. A test that takes `gpus` runs on the stand-in, and with `-m gpu` for real."""
+
+import json
+import sys
+import time
+from dataclasses import replace
+
+import numpy as np
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+from support import TINY, check_gpt, examples, python, token_batches
+
+import ref3d
+from ref3d import DeadlockError, Mesh, MismatchError, ParallelTensor, Partial, RankError, Shard, nn
+from ref3d.models import GPT
+from ref3d.pipeline.schedules import SCHEDULES
+from ref3d.testing import Sharded, assert_backend_conforms, assert_matches_dense
+from ref3d.testing.strategies import gpt_runs
+from ref3d.training import SGD, Layout, Trainer
+
+DROPPING = replace(TINY, dropout=0.2)
+
+
+def where(gpus, ranks):
+    """NCCL if there is a GPU for each rank, and else shared GPUs."""
+    return {"backend": "nccl" if ranks <= gpus else "shm", "device": "cuda"}
+
+
+def test_nccl_conforms(gpus):
+    most = 3 if sys.modules["cupy"].__version__ == "stand-in" else min(gpus, 8)
+    assert_backend_conforms("nccl", world_sizes=sorted({1, min(gpus, 2), most}))
+
+
+def test_staging_through_the_host_conforms(gpus):
+    assert_backend_conforms("shm", device="cuda", world_sizes=[3])
+
+
+@pytest.mark.parametrize(("index", "schedule"), list(enumerate(SCHEDULES)))
+def test_every_schedule_in_3d_equals_the_dense_run_on_the_cpu(gpus, index, schedule):
+    layout = Layout(tp=2, pp=2, dp=2, microbatches=3, schedule=schedule, zero=index % 4)
+    check_gpt(DROPPING, replace(layout, sequence_parallel=index > 2), **where(gpus, 8))
+
+
+def test_any_layout_equals_the_dense_run_on_the_cpu(gpus):
+    @examples(8)
+    @given(gpt_runs(min(gpus, 8)), st.integers(1, 9))
+    def on_nccl(run, rows):
+        check_gpt(*run, rows, optimizer=SGD(0.5, 0.9), backend="nccl")
+
+    on_nccl()
+
+
+def test_eight_ranks_share_one_gpu(gpus, monkeypatch):
+    monkeypatch.setenv("STANDIN_GPUS", "1")
+    layout = Layout(tp=2, pp=2, dp=2, zero=3, recompute="full")
+    check_gpt(DROPPING, layout, backend="shm", device="cuda")
+
+
+@pytest.mark.parametrize("placement", [Shard(0, (0, 5)), Shard(1), Partial()])
+def test_every_op_runs_on_the_device(gpus, placement):
+    def everything(x, y):
+        a = (x.abs() + 1).log().sqrt().exp().tanh() ** 2 / (y.relu() + 1) - 2.0**x * (x > 0)
+        views = a.T.reshape(20)[::-3], a[1, 1:].narrow(0, 0, 2), (-a).permute(1, 0).astype("f8")
+        products = a @ y.T, a[0] @ y[1], ref3d.summa(a, y.T), a * np.arange(4.0)
+        return *views, *products, a.softmax(0), a.max(0), a.argmax(), a.mean(1), a.sum()
+
+    x = Sharded.random((5, 4), {"tp": placement})
+    y = Sharded.random((5, 4), {"dp": Shard(1), "tp": Shard(1)}, seed=1)
+    assert_matches_dense(everything, x, y, mesh={"dp": 2, "tp": 2}, **where(gpus, 4))
+
+
+@pytest.mark.parametrize("dtype", ["float32", "bfloat16", "float16"])
+def test_the_command_needs_only_another_backend(gpus, dtype):
+    command = "-m ref3d train --layers 2 --width 16 --seq-len 16 --batch-size 256 --steps 3"
+    command += f" --sample 2 --json --dtype {dtype} --tp {min(gpus, 2)}"
+    runs = [python(*command.split(), "--backend", backend) for backend in ("shm", "nccl")]
+    assert runs[1].returncode == 0, runs[1].stderr
+    on_cpu, on_gpu = (json.loads(run.stdout)["val_loss"] for run in runs)
+    assert on_gpu == pytest.approx(on_cpu, rel=1e-5 if dtype == "float32" else 2e-3)
+
+
+def test_a_script_moves_by_the_environment_alone_and_numpy_goes_in_and_out(gpus, monkeypatch):
+    def program(comm):
+        x = ParallelTensor.from_local(np.ones((1, 2)), Mesh(comm, tp=comm.size), {"tp": Shard(0)})
+        return (
+            type(x.local).__module__.split(".")[0],
+            type(x.to_dense()),
+            type(comm.all_reduce(np.ones(1))),
+        )
+
+    monkeypatch.setenv("REF3D_BACKEND", "nccl")
+    assert ref3d.launch(program, min(gpus, 2))[0] == ("cupy", np.ndarray, np.ndarray)
+
+
+def test_a_stray_token_is_reported_when_a_result_is_next_read(gpus):
+    def program(comm):
+        return nn.VocabParallelEmbedding(Mesh(comm, tp=1), 4, 2)([1, 4]).to_dense()
+
+    with pytest.raises(RankError, match="a token id is outside a vocabulary of 4"):
+        ref3d.launch(program, 1, backend="nccl")
+
+
+# What only the stand-in can show.
+
+
+def counts_of_a_step(config, layout, rows):
+    def program(comm):
+        from cupy import _gpu
+
+        trainer = Trainer(
+            comm, lambda m: GPT(m, config).layers, nn.cross_entropy, layout=layout, clip=1
+        )
+        first, second = token_batches(config, rows)
+        trainer.step(*first)
+        before = _gpu.counts.copy()
+        trainer.step(*second)
+        return _gpu.counts - before
+
+    return ref3d.launch(program, layout.world_size, backend="nccl")
+
+
+def test_the_host_waits_for_the_gpu_at_one_point_and_nccls_collectives_are_used(standin):
+    layout = Layout(tp=2, pp=2, dp=2, zero=2, sequence_parallel=True)
+    for counts in counts_of_a_step(replace(DROPPING, heads=4, seq_len=4), layout, rows=4):
+        assert counts["sync"] == 2  # the loss and the norm; straight after, the checks of the ids
+        assert min(counts[call] for call in ("allReduce", "allGather", "reduceScatter", "send")) > 0
+
+
+def test_larger_arrays_take_no_more_kernels(standin):
+    [small] = counts_of_a_step(DROPPING, Layout(bucket_bytes=2**30), rows=2)
+    large = replace(DROPPING, width=96, seq_len=150)
+    assert counts_of_a_step(large, Layout(bucket_bytes=2**30), rows=6) == [small]
+
+
+@pytest.mark.parametrize(
+    ("fault", "message"),
+    [("async_error", "NCCL failed: .*network error"), ("hang", "has not finished in 0.3 s")],
+)
+def test_a_failed_or_stuck_operation_aborts_the_communicators(
+    standin, monkeypatch, capsys, fault, message
+):
+    def program(comm):
+        from cupy import _gpu
+
+        _gpu.faults[fault] = comm.rank == 1
+        comm.all_reduce(comm.xp.ones(2))
+        while comm.rank == 1 and not _gpu.counts["abort"]:  # as if waiting for the GPU
+            time.sleep(0.01)
+        comm.all_reduce(comm.xp.ones(2))
+
+    monkeypatch.setenv("REF3D_NCCL_TIMEOUT", "0.3")
+    with pytest.raises(RankError, match=f"rank 1 raised DeviceError: .*{message}"):
+        ref3d.launch(program, 2, backend="nccl", timeout=30)
+
+
+def test_an_order_that_would_hang_the_gpus_is_a_deadlock_error(standin):
+    def program(comm):
+        sending = comm.isend(comm.xp.ones(1), 1) if comm.rank == 0 else None
+        comm.all_reduce(comm.xp.ones(1))
+        return sending.wait() if sending else comm.recv(0)
+
+    with pytest.raises(DeadlockError, match="rank 0: waits for rank 1 in send"):
+        ref3d.launch(program, 2, backend="nccl", timeout=30)
+
+
+def test_ranks_must_agree_on_the_kind_of_array(standin):
+    with pytest.raises(MismatchError, match=r"(?s)kinds of array.*rank 1: .* on the GPU"):
+        ref3d.launch(lambda c: c.all_reduce([np, c.xp][c.rank].ones(1)), 2, backend="nccl")
+
+
+@pytest.mark.parametrize(
+    ("setting", "flags", "message"),
+    [
+        ({"STANDIN_GPUS": "0"}, "--backend nccl", "no usable GPU (cudaErrorInsufficientDriver)"),
+        ({"STANDIN_GPUS": "0"}, "--device cuda", "install an NVIDIA driver"),
+        ({"STANDIN_NO_NCCL": "1"}, "--backend nccl", "cannot load NCCL"),
+        (
+            {"STANDIN_GPUS": "1"},
+            "--backend nccl --dp 2",
+            "2 ranks need a GPU each, and this machine has 1",
+        ),
+        ({}, "--backend nccl --device cpu", "cannot run on cpu"),
+    ],
+)
+def test_what_is_missing_is_said_at_once_and_as_ref3d_backends_says_it(
+    standin, monkeypatch, setting, flags, message
+):
+    for name, value in setting.items():
+        monkeypatch.setenv(name, value)
+    result = python("-m", "ref3d", "train", *flags.split())
+    assert (result.returncode, result.stdout, result.stderr.count("\n")) == (2, "", 1)
+    assert message in result.stderr
+    listed = json.loads(python("-m", "ref3d", "backends", "--json").stdout)
+    problems = [row["problem"] for row in listed if row["problem"] and row["device"] == "cuda"]
+    assert any(problem in result.stderr for problem in problems) == (
+        "--dp" not in flags and bool(setting)
+    )
+
+
+def test_with_no_cupy_there_is_no_silent_fallback(monkeypatch):
+    monkeypatch.setitem(sys.modules, "cupy", None)
+    for options in ({"backend": "nccl"}, {"device": "cuda"}):
+        with pytest.raises(ref3d.Ref3dError, match=r'CuPy is not installed.*"cuda12" or "cuda13"'):
+            ref3d.launch(lambda comm: None, 1, **options)

@@ -1,0 +1,78 @@
+"""The pretend GPU: its counters, and its memory, which knows the streams that have used it.
+
+Work really runs at once. To find what asynchrony would break, each stream keeps a vector clock:
+how far into each other stream's work it is known to come. Using memory that another stream may
+still be writing, or freeing memory that it may still be reading, is then an error.
+"""
+
+import os
+import threading
+import weakref
+from collections import Counter
+
+counts = Counter()
+faults = {}  # tests switch on "hang" or "async_error" here
+violations = []  # found while memory was being freed, where nothing can be raised
+
+finished = Counter()  # each stream's work that the host knows to be over
+allocations = weakref.WeakSet()
+current = threading.local()
+
+
+def gpus():
+    """STANDIN_GPUS=0 stands for a machine with no driver."""
+    return int(os.environ.get("STANDIN_GPUS", "16"))
+
+
+class Timeline:
+    def __init__(self):
+        self.clock = Counter()
+
+    def is_after(self, other, tick):
+        return other is self or max(self.clock[other], finished[other]) >= tick
+
+
+default = Timeline()
+
+
+def timeline():
+    return getattr(current, "timeline", default)
+
+
+class Memory:
+    """One allocation. CuPy's pool will hand it out again to the stream that it was made on."""
+
+    def __init__(self, values):
+        self.values, self.start = values, values.ctypes.data
+        self.home, self.written, self.reads = timeline(), None, {}
+        self.write(None)
+        allocations.add(self)
+
+    def holds(self, values):
+        return values is self.values or values.base is self.values
+
+    def read(self, values, on=None):
+        on = self._use(on, [self.written], "reads memory that another stream may still be writing")
+        self.reads[on] = on.clock[on]
+        return values
+
+    def write(self, values, on=None):
+        earlier = [self.written, *self.reads.items()]
+        on = self._use(on, earlier, "writes memory that another stream may still be using")
+        self.written, self.reads = (on, on.clock[on]), {}
+        return values
+
+    def _use(self, on, earlier, what):
+        on = on or timeline()
+        if violations:
+            raise RuntimeError(violations.pop())
+        if self.values.size and not all(on.is_after(*use) for use in earlier if use):
+            raise RuntimeError(f"race: a stream {what}")
+        on.clock[on] += 1
+        return on
+
+    def __del__(self):
+        # Our side stream catches up with the default one before any work, so only this way counts.
+        uses = [self.written, *self.reads.items()] if self.home is default else []
+        if self.values.size and not all(self.home.is_after(*use) for use in uses if use):
+            violations.append("race: memory was freed while another stream may still use it")
