@@ -109,6 +109,7 @@ class Algorithm:
 
     name: str
     node_size: int | None = None
+    native: bool = True  # whether "direct" may mean the device's own collectives
 
     def __post_init__(self) -> None:
         check_choice("algorithm", self.name, ALGORITHMS)
@@ -122,7 +123,7 @@ class Algorithm:
 
     def all_reduce(self, link: Link, x: Array, op: str, out: Array) -> Task[None]:
         if self.name == "direct":
-            return (yield from _fastest(link).all_reduce(link, x, op, out))
+            return (yield from self._fastest(link).all_reduce(link, x, op, out))
         yield from link.agree()
         out[...] = x
         if self.node_size:
@@ -131,17 +132,22 @@ class Algorithm:
             yield from (ring_all_reduce if self.name == "ring" else tree_all_reduce)(link, out, op)
 
     def reduce_scatter(self, link: Link, pieces: list[Array], op: str, out: Array) -> Task[None]:
-        function = ring_reduce_scatter if self.name == "ring" else _fastest(link).reduce_scatter
+        function = (
+            ring_reduce_scatter if self.name == "ring" else self._fastest(link).reduce_scatter
+        )
         return function(link, pieces, op, out)
 
     def all_gather(self, link: Link, pieces: list[Array]) -> Task[None]:
-        return (ring_all_gather if self.name == "ring" else _fastest(link).all_gather)(link, pieces)
+        return (ring_all_gather if self.name == "ring" else self._fastest(link).all_gather)(
+            link, pieces
+        )
 
-
-def _fastest(link: Link) -> Any:
-    """The device's own collectives, if it has any and the arrays are there; else direct.py's."""
-    device = link.endpoint.device
-    return device if device.has_collectives and link.call.on_device and link.size > 1 else direct
+    def _fastest(self, link: Link) -> Any:
+        """The device's own collectives, if it has any and the arrays are there, or direct.py's."""
+        device = link.endpoint.device
+        usable = self.native and device.has_collectives and link.call.on_device and link.size > 1
+        return device if usable else direct
 
 
 DIRECT = Algorithm("direct")
+IN_RANK_ORDER = Algorithm("direct", native=False)

@@ -61,9 +61,7 @@ class Communicator:
         The choices are "direct", "ring", "tree" and "hierarchical", which needs the number of
         ranks in a node. Meshes and groups that are made from the result inherit the choice.
         """
-        twin = object.__new__(Communicator)
-        vars(twin).update(vars(self), _algorithm=Algorithm(algorithm, node_size))
-        return twin
+        return self._using(Algorithm(algorithm, node_size))
 
     # Collectives
 
@@ -196,6 +194,11 @@ class Communicator:
         return self._subgroup(ranks, name, self._made["collective"])
 
     # The rest serves ref3d's own layers above this one.
+
+    def _using(self, algorithm: Algorithm) -> "Communicator":
+        twin = object.__new__(Communicator)
+        vars(twin).update(vars(self), _algorithm=algorithm)
+        return twin
 
     def _subgroup(self, ranks: Sequence[int], name: str, salt: Any) -> "Communicator":
         """A group of some of these ranks. They all derive one context, with no message."""

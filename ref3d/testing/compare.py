@@ -174,12 +174,12 @@ def _replicas_differ(
         if all(a == b or b != c for a, b, c in zip(coords[block.ranks[0]], mine, theirs))
     ]
     explanation = f"replicas disagree along {along}"
-    if not tolerance.misses(np.sum(line, 0), right).any():
+    if not any(tolerance.misses(value, right).any() for value in line):
+        explanation += ". It is only rounding so far, but copies that differ will drift apart"
+    elif not tolerance.misses(np.sum(line, 0), right).any():
         explanation += ". Their sum is right: an all-reduce is missing, or this is Partial"
     elif not tolerance.misses(np.mean(line, 0), right).any():
         explanation += ". Their mean is right: an average over the ranks is missing"
-    elif not any(tolerance.misses(value, right).any() for value in line):
-        explanation += ". It is only rounding so far, but copies that differ will drift apart"
     wrong = [block for block in copies if tolerance.misses(block.value, right).any()]
     ranks = sorted(rank for block in wrong or [first, other] for rank in block.ranks)
     starts = [piece.start for piece in other.slices]

@@ -30,15 +30,21 @@ def _value(draw: st.DrawFn, given: T | st.SearchStrategy[T]) -> T:
     return draw(given) if isinstance(given, st.SearchStrategy) else given
 
 
-@st.composite
 def meshes(
-    draw: st.DrawFn, axes: Sequence[str] = ("dp", "tp"), max_ranks: int = 6
-) -> dict[str, int]:
+    axes: Sequence[str] = ("dp", "tp"), max_ranks: int = 6
+) -> st.SearchStrategy[dict[str, int]]:
     """Sizes for these axes, as a dict. They multiply to `max_ranks` or less."""
+    return st.sampled_from(_all_meshes(axes, max_ranks)).map(dict)
+
+
+def _all_meshes(axes: Sequence[str], max_ranks: int) -> list[dict[str, int]]:
     options: list[tuple[int, ...]] = [(1,)]  # the product so far, then each axis's size
     for _ in axes:
         options = [(n * k, *own, k) for n, *own in options for k in range(1, max_ranks // n + 1)]
-    return dict(zip(axes, draw(st.sampled_from(sorted(options)))[1:]))
+    return [dict(zip(axes, sizes)) for _, *sizes in sorted(options)]
+
+
+_SHARED_MESH = st.shared(meshes(), key="ref3d mesh")
 
 
 @st.composite
@@ -87,7 +93,7 @@ def sharded_arrays(
     partial: bool = True,
 ) -> Sharded:
     """A `Sharded` of random values. With no `mesh`, all arrays of one example share a drawn one."""
-    axes: Any = _value(draw, st.shared(meshes(), key="ref3d mesh") if mesh is None else mesh)
+    axes: Any = _value(draw, _SHARED_MESH if mesh is None else mesh)
     lengths: Any = _value(draw, shapes() if shape is None else shape)
     chosen = draw(placements(axes, lengths, partial))
     return Sharded.random(lengths, chosen, axes, seed=draw(st.integers(0, 999)), dtype=dtype)
@@ -97,7 +103,9 @@ def sharded_arrays(
 def layouts(draw: st.DrawFn, layers: int | None = None, max_ranks: int = 8) -> Layout:
     """Every field of a `Layout` at once, with no more stages than there are `layers`."""
     most = layers or 3 * max_ranks
-    mesh = draw(meshes(("dp", "pp", "tp"), max_ranks).filter(lambda mesh: mesh["pp"] <= most))
+    fitting = [mesh for mesh in _all_meshes(("dp", "pp", "tp"), max_ranks) if mesh["pp"] <= most]
+    full_3d = [mesh for mesh in fitting if min(mesh.values()) > 1]  # few, so they get extra weight
+    mesh: dict[str, Any] = draw(st.sampled_from(fitting + full_3d * 4))
     room = min(3, most // mesh["pp"])
     names = [name for name, (_, fixed) in SCHEDULES.items() if (fixed or 1) <= room]
     schedule = draw(st.sampled_from(sorted(names, key=lambda name: name != "1f1b")))

@@ -18,6 +18,7 @@ from functools import partial
 import numpy as np
 
 from ref3d.arrays import Array, is_half, row_blocks, to_host, widen
+from ref3d.comm.algorithms import IN_RANK_ORDER
 from ref3d.comm.communicator import Communicator
 from ref3d.comm.endpoint import Handle
 from ref3d.errors import UsageError
@@ -50,10 +51,16 @@ class Bucket:
     ) -> None:
         first, mesh = weights[0], weights[0].mesh
         self.members, self.mesh, self.zero, self.optimizer = weights, mesh, zero, optimizer
-        self.dp, self.tp, self.holders = mesh.group("dp"), mesh.group("tp"), holders
         self.dtype, self.decays = first.dtype, first.decays
         self.copied_on_tp = first.placements["tp"] == Replicate()
         self.partial_on_tp = False  # whether the copies' gradients are terms of a sum
+        self.dp, self.tp, self.holders = (
+            mesh.group("dp"),
+            _steady(mesh.group("tp")),
+            _steady(holders),
+        )
+        if self.copied_on_tp and self.tp.size > 1:
+            self.dp = _steady(self.dp)
 
         self.shapes = [weight._sharding.local_shape(mesh._at) for weight in weights]
         self.spans = consecutive(map(math.prod, self.shapes))
@@ -212,6 +219,15 @@ class Bucket:
         gradients = self.own_grad if self.zero >= 2 else self.grad
         state = self.state + [self.master] * (is_half(self.dtype))
         return weights.nbytes, gradients.nbytes, sum(array.nbytes for array in state)
+
+
+def _steady(group: Communicator) -> Communicator:
+    """For a sum that another group takes too, for its own copy, and that must give the same bits.
+
+    An algorithm that follows the hardware may add in another order in each group. Two terms have
+    only one order.
+    """
+    return group._using(IN_RANK_ORDER) if group.size > 2 else group
 
 
 def differs_between(ranks: Communicator, *arrays: Array) -> bool:

@@ -72,7 +72,7 @@ def parameters(function):
 
 
 def test_every_name_and_constant_is_the_real_one(offered):
-    assert len(offered) > 100
+    assert {"cupy:ndarray:get", "cupy.cuda.nccl:NCCL_BFLOAT16"} <= offered.keys()
     for path, value in offered.items():
         actual = real(path)
         assert actual == value if isinstance(value, int) else actual is not None, path

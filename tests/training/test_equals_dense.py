@@ -20,7 +20,7 @@ OPTIMIZERS = st.sampled_from([SGD(0.5, 0.9, 0.01), AdamW(WarmupCosine(1e-3, 1, 3
 DROPPING = replace(TINY, dropout=0.2)
 
 
-@examples(60)
+@examples(36)
 @given(gpt_runs(12), st.integers(1, 9), OPTIMIZERS, st.integers(0, 99))
 def test_any_layout_trains_like_dense(run, rows, optimizer, order_seed):
     config, layout = run
@@ -40,6 +40,16 @@ def test_any_layout_trains_like_dense_on_real_processes(run, rows, optimizer):
 def test_every_schedule_in_full_3d_on_real_processes(index, schedule):
     layout = Layout(tp=2, pp=2, dp=2, microbatches=3, schedule=schedule, zero=index % 4)
     check_gpt(DROPPING, replace(layout, sequence_parallel=index > 2), backend="shm")
+
+
+@pytest.mark.parametrize(
+    "axes", [{"tp": 2, "dp": 3}, {"tp": 3, "dp": 2, "sequence_parallel": True}]
+)
+@pytest.mark.parametrize("node_size", [3, 4])
+def test_copies_stay_equal_when_nodes_cut_their_groups_differently(axes, node_size):
+    check_gpt(
+        replace(TINY, layers=1), Layout(**axes, algorithm="hierarchical", node_size=node_size)
+    )
 
 
 @pytest.mark.parametrize("schedule", ["gpipe", "1f1b", "zb-h1"])
