@@ -72,14 +72,15 @@ lesson.step()
 
 def blocks(comm):
     mesh = Mesh(comm, dp=2, tp=2)
-    x = ParallelTensor.from_dense(X, mesh, {"dp": Shard(0), "tp": Shard(1)})
+    x = ParallelTensor.from_dense(X, mesh, {"dp": Shard(0), "tp": Shard(1)}, name="X")
     assert np.array_equal(x.to_dense(), X)  # gathers the whole, so all ranks must call it
-    return dict(mesh.coords), x.local.tolist(), None
+    return dict(mesh.coords), x.local.tolist(), x.draw()
 
 
 results = lesson.launch("A matrix in blocks", blocks, 4)
 for rank, (coords, local, _) in enumerate(results):
     print(f"rank {rank}, at {coords}, holds {local}")
+print(f"\n{results[0][-1]}")  # every rank made the same drawing
 
 # %% [markdown]
 # ## The library's product
@@ -95,8 +96,8 @@ CUTS = [(Shard(0), Replicate()), (Replicate(), Shard(1)), (Shard(1), Shard(0))]
 def products(comm):
     mesh, placements = Mesh(comm, tp=2), []
     for x_cut, w_cut in CUTS:
-        x = ParallelTensor.from_dense(X, mesh, {"tp": x_cut})
-        w = ParallelTensor.from_dense(W, mesh, {"tp": w_cut})
+        x = ParallelTensor.from_dense(X, mesh, {"tp": x_cut}, name="X")
+        w = ParallelTensor.from_dense(W, mesh, {"tp": w_cut}, name="W")
         with ref3d.explicit():
             y = x @ w
         assert np.array_equal(y.to_dense(), X @ W)
@@ -121,19 +122,16 @@ lesson.step()
 
 
 def views(comm):
-    x = ParallelTensor.from_dense(X, Mesh(comm, tp=2), {"tp": Shard(0)})
+    x = ParallelTensor.from_dense(X, Mesh(comm, tp=2), {"tp": Shard(0)}, name="X")
     made = {"x.narrow(0, 1, 3)": x.narrow(0, 1, 3), "x.transpose(0, 1)": x.transpose(0, 1)}
     assert sum(comm.stats().bytes_sent.values()) == 0
     for view, dense in zip(made.values(), [X[1:4], X.T]):
         assert np.array_equal(view.to_dense(), dense)
-    return {name: (view.placements["tp"], view.local.tolist()) for name, view in made.items()}
+    return {name: view.draw() for name, view in made.items()}
 
 
-results = lesson.launch("Narrow and transpose", views, 2)
-for name, (placement, _) in results[0].items():
-    print(f"{name} is {placement}")
-    for rank, result in enumerate(results):
-        print(f"  rank {rank}: {result[name][1]}")
+for name, drawing in lesson.launch("Narrow and transpose", views, 2)[0].items():
+    print(name, drawing, sep="\n", end="\n\n")
 
 # %% [markdown]
 # ## What costs
@@ -153,7 +151,7 @@ lesson.step()
 def costs(comm):
     mesh = Mesh(comm, tp=2)
     whole, rows, terms = (
-        ParallelTensor.from_dense(X.astype(float), mesh, {"tp": placement})
+        ParallelTensor.from_dense(X.astype(float), mesh, {"tp": placement}, name="X")
         for placement in (Replicate(), Shard(0), Partial())
     )
     ops = {

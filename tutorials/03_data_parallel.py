@@ -104,19 +104,19 @@ lesson.step()
 
 def with_tensors(comm):
     mesh = Mesh(comm, dp=2)
-    x = ParallelTensor.from_dense(X, mesh, {"dp": Shard(0)})
-    y = ParallelTensor.from_dense(Y, mesh, {"dp": Shard(0)})
-    w = ParallelTensor.from_dense(W, mesh, requires_grad=True)
+    x = ParallelTensor.from_dense(X, mesh, {"dp": Shard(0)}, name="X")
+    y = ParallelTensor.from_dense(Y, mesh, {"dp": Shard(0)}, name="Y")
+    w = ParallelTensor.from_dense(W, mesh, requires_grad=True, name="w")
     ((x @ w - y) ** 2).mean().backward()
     assert w.grad.placements == {"dp": Partial()}
     assert sum(comm.stats().bytes_sent.values()) == 0
     summed = w.grad.redistribute({"dp": Replicate()})
-    return np.array(w.grad.local.tolist()), np.array(summed.local.tolist())
+    return w.grad.draw(), summed.draw(), summed.to_dense()
 
 
-for rank, (term, summed) in enumerate(lesson.launch("A Partial gradient", with_tensors, 2)):
-    print(f"rank {rank}: Partial() {term}, then Replicate() {summed}")
-    assert np.allclose(summed, dense)
+terms, summed, gradient = lesson.launch("A Partial gradient", with_tensors, 2)[0]
+print("After backward:", terms, "", "After the all-reduce:", summed, sep="\n")
+assert np.allclose(gradient, dense)
 
 # %% [markdown]
 # ## With the trainer

@@ -122,7 +122,7 @@ def with_layers(comm):
     mesh = Mesh(comm, tp=2)
     up = nn.ColumnParallelLinear.from_dense(A.T, mesh)
     down = nn.RowParallelLinear.from_dense(B.T, mesh)
-    x = ParallelTensor.from_dense(X, mesh, requires_grad=True)
+    x = ParallelTensor.from_dense(X, mesh, requires_grad=True, name="x")
     h = up(x).relu()
     y = down(h)
     y.backward(G)

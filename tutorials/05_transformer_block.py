@@ -144,7 +144,7 @@ class Block(nn.Module):
 def model(comm, placement):
     mesh = Mesh(comm, tp=comm.size)
     embedding, block = nn.VocabParallelEmbedding(mesh, 6, 4, dtype="float64"), Block(mesh)
-    x = embedding(ParallelTensor.from_dense(TOKENS[:, :-1], mesh, {"tp": placement}))
+    x = embedding(ParallelTensor.from_dense(TOKENS[:, :-1], mesh, {"tp": placement}, name="ids"))
     before = comm.stats()
     x = block(x)
     cost = comm.stats() - before
