@@ -1,0 +1,18 @@
+"""A solution to lesson 10's exercise."""
+
+import sys
+from pathlib import Path
+
+sys.path.insert(0, str(Path(__file__).parent.parent))
+
+from checkers import lesson_10
+
+
+def my_all_reduce(inside, across, x):
+    # Between the two halves of the machine's all-reduce, each rank holds a different piece of the
+    # machine's sum. Only that piece crosses the network. This is the "hierarchical" algorithm.
+    return inside.all_gather(across.all_reduce(inside.reduce_scatter(x)))
+
+
+lesson_10.check(my_all_reduce)
+print("Solved.")
