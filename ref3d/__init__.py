@@ -4,6 +4,8 @@ Each package imports only from those above it:
 
     layout     placements, shard geometry and sharding rules
     partition  named ways to cut an array
+    trace      a record of what each rank did
+    viewer     the page that replays one
     comm       ranks, their messages and `launch`
     backends   what a third party needs to add one
     tensor     Mesh, ParallelTensor and autograd
@@ -25,6 +27,7 @@ from ref3d.tensor import Mesh, ParallelTensor
 from ref3d.tensor.autograd import no_grad
 from ref3d.tensor.op import custom_op, explicit
 from ref3d.tensor.summa import summa
+from ref3d.viewer import view
 
 __version__ = "0.1.0"
 
@@ -47,4 +50,5 @@ __all__ = [
     "no_grad",
     "partition",
     "summa",
+    "view",
 ]

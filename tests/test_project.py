@@ -7,7 +7,19 @@ import re
 import pytest
 from support import ROOT, python
 
-ORDER = ["errors", "arrays", "layout", "partition", "comm", "backends", "tensor", "nn", "models"]
+ORDER = [
+    "errors",
+    "arrays",
+    "layout",
+    "partition",
+    "trace",
+    "viewer",
+    "comm",
+    "backends",
+    "tensor",
+    "nn",
+    "models",
+]
 ORDER += ["pipeline", "training", "testing", "cli"]
 PUBLIC = [
     "",
@@ -20,7 +32,7 @@ PUBLIC = [
     ".testing",
     ".testing.strategies",
 ]
-PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
+PAGES = [ROOT / "README.md", ROOT / "tutorials" / "README.md", *sorted(ROOT.glob("docs/*.md"))]
 
 
 def test_each_package_imports_only_from_those_above_it():

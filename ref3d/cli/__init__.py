@@ -16,11 +16,17 @@ from collections.abc import Sequence
 from typing import NoReturn
 
 from ref3d import __version__
-from ref3d.cli import backends, schedule, train, verify
+from ref3d.cli import backends, schedule, train, verify, view
 from ref3d.comm import mpi, registry
 from ref3d.errors import RankError, Ref3dError
 
-COMMANDS = {"train": train, "verify": verify, "schedule": schedule, "backends": backends}
+COMMANDS = {
+    "train": train,
+    "verify": verify,
+    "schedule": schedule,
+    "view": view,
+    "backends": backends,
+}
 
 
 class _Parser(argparse.ArgumentParser):

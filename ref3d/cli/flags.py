@@ -6,6 +6,7 @@ import os
 from collections.abc import Callable
 from typing import Any
 
+from ref3d.cli.terminal import check_not_an_input
 from ref3d.comm.algorithms import ALGORITHMS
 from ref3d.comm.launch import check_world_size
 from ref3d.comm.registry import DEVICES, choose
@@ -13,6 +14,7 @@ from ref3d.errors import UsageError
 from ref3d.models.gpt import DTYPES, GPTConfig
 from ref3d.pipeline import Schedule
 from ref3d.pipeline.schedules import SCHEDULES
+from ref3d.trace.file import check_writable
 from ref3d.training import SGD, AdamW, Layout, WarmupCosine
 from ref3d.training.layout import RECOMPUTE, ZERO_STAGES
 from ref3d.training.run import Run
@@ -102,6 +104,7 @@ def add_run_flags(parser: argparse.ArgumentParser, steps: int, dtype: str) -> No
         type=str,
         metavar="NAME",
     )
+    add("--trace", None, "record the run, for `ref3d view` or Perfetto", type=str, metavar="FILE")
     add("--json", False, "print the result for programs", action="store_true")
 
 
@@ -128,6 +131,9 @@ def read_pipeline(flags: argparse.Namespace) -> dict[str, Any]:
 
 
 def read_run(flags: argparse.Namespace) -> Run:
+    if flags.trace is not None:
+        check_not_an_input(flags.trace, [*flags.files, flags.schedule])
+        check_writable(flags.trace)
     pipeline = read_pipeline(flags)
     if flags.microbatches and isinstance(pipeline["schedule"], str):  # the rest would be empty
         pipeline["microbatches"] = min(flags.microbatches, flags.batch_size)

@@ -6,8 +6,8 @@ from typing import Any
 
 from rich.console import Console
 
-from ref3d.cli.terminal import console, size, table
-from ref3d.comm.calls import format_ranks
+from ref3d.cli.terminal import console, table
+from ref3d.layout.drawing import format_ranks, format_size
 from ref3d.layout.sharding import all_coords
 from ref3d.training.model import Model
 from ref3d.training.run import Run
@@ -25,7 +25,7 @@ def headline(job: Run, corpus: Corpus, model: Model) -> str:
     return (
         f"Model   GPT, {parameters:,} parameters in {config.dtype}: layers={config.layers} "
         f"heads={config.heads} width={config.width}\n"
-        f"Text    {corpus.name}, {size(len(corpus.tokens))}, in batches of "
+        f"Text    {corpus.name}, {format_size(len(corpus.tokens))}, in batches of "
         f"{job.batch_size} × {config.seq_len} bytes\n"
         f"Layout  tp={layout.tp} pp={layout.pp} dp={layout.dp}, schedule {name}, "
         f"microbatches={schedule.microbatches}{extras}\n"
@@ -39,7 +39,7 @@ def show_layout(out: Console, job: Run, corpus: Corpus, model: Model) -> None:
         layers = _abridge([layer.name for stage in stages for layer in stage])
         parameters = sum(model.local_sizes(coords).values())
         state = model.memory(coords, job.optimizer).model_state
-        rows.append([rank, *coords, layers, f"{parameters:,}", size(state)])
+        rows.append([rank, *coords, layers, f"{parameters:,}", format_size(state)])
     out.print(headline(job, corpus, model), soft_wrap=True)
     out.print(
         table(["rank", "dp", "pp", "tp", "layers", "parameters", "model state"], rows, ["layers"])
@@ -71,7 +71,7 @@ def show_stats(out: Console, ranks: list[Stats], steps: int) -> None:
     rows = []
     for rank, own in enumerate(ranks):
         times = own.compute_seconds, own.comm.communication_seconds, own.comm.waiting_seconds
-        memory = map(size, asdict(own.memory).values())
+        memory = map(format_size, asdict(own.memory).values())
         rows.append([rank, *(f"{seconds:.2f} s" for seconds in times), *memory])
     headers = ["rank", "compute", "communication", "waiting"]
     headers += ["weights", "grads", "optimizer", "activations"]
@@ -86,7 +86,7 @@ def show_stats(out: Console, ranks: list[Stats], steps: int) -> None:
         alike: dict[tuple[str, str], list[int]] = {}
         for rank, own in enumerate(ranks):
             if count := own.comm.calls[call, axis]:
-                sent = size(own.comm.bytes_sent[call, axis] / steps)
+                sent = format_size(own.comm.bytes_sent[call, axis] / steps)
                 alike.setdefault((f"{count / steps:g}", sent), []).append(rank)
         traffic += [[axis, call, format_ranks(who), *figures] for figures, who in alike.items()]
     out.print("\nCommunication per step, on each rank", style="bold")

@@ -36,14 +36,6 @@ def table(headers: Sequence[str], rows: Iterable[Sequence[Any]], left: Sequence[
     return made
 
 
-def size(count: float) -> str:
-    for unit in ("B", "kB", "MB", "GB"):
-        if count < 999.5:
-            return f"{count:.3g} {unit}"
-        count /= 1000
-    return f"{count:,.1f} TB"
-
-
 def printable(text: str) -> str:
     """A young model writes control characters, which a terminal would obey."""
     return "".join(char if char.isprintable() or char in "\n\t" else "\ufffd" for char in text)
@@ -62,18 +54,22 @@ def to_json(value: Any) -> str:
     return json.dumps(clean(value))
 
 
-@contextlib.contextmanager
-def writer(path: str | None, inputs: Sequence[str]) -> Iterator[Callable[[str], None]]:
-    """A function that appends to a new file at `path`, or that does nothing if there is none."""
-    if path is None:
-        yield lambda text: None
-        return
+def check_not_an_input(path: str, inputs: Sequence[str]) -> None:
     if os.path.exists(path) and any(
         os.path.exists(p) and os.path.samefile(path, p) for p in inputs
     ):
         raise UsageError(
             f"{path} is also an input, and would be overwritten; write to another file"
         )
+
+
+@contextlib.contextmanager
+def writer(path: str | None, inputs: Sequence[str]) -> Iterator[Callable[[str], None]]:
+    """A function that appends to a new file at `path`, or that does nothing if there is none."""
+    if path is None:
+        yield lambda text: None
+        return
+    check_not_an_input(path, inputs)
 
     def attempt(action: Callable[..., Any], *args: Any) -> Any:
         try:

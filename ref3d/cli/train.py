@@ -41,7 +41,9 @@ def run(flags: argparse.Namespace) -> int:
         if flags.show_plan:
             out.print(job.launch(_plan, job)[0] + "\n", soft_wrap=True)
         with _following(job, write) as last:
-            reports = job.launch(train, job, corpus, flags.eval_every, flags.sample)
+            reports = job.launch(
+                train, job, corpus, flags.eval_every, flags.sample, trace=flags.trace
+            )
 
     stats, sample = [each.stats for each in reports], reports[0].sample.decode(errors="replace")
     speed = job.steps * job.batch_size * job.config.seq_len / stats[0].seconds

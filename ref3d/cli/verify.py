@@ -29,7 +29,7 @@ def run(flags: argparse.Namespace) -> int:
         console().print(headline(job, corpus, model), soft_wrap=True)
     batches = [corpus.batch(job.seed, step + 1, job.batch_size) for step in range(job.steps)]
     args = job.make_layers, cross_entropy, batches, job.layout, job.trainer_options
-    reports = job.launch(compare_training, *args)[0]
+    reports = job.launch(compare_training, *args, trace=flags.trace)[0]
     if flags.json:
         print(to_json(_figures(reports)))
     else:

@@ -4,7 +4,7 @@ import linecache
 import os
 import pickle
 import sys
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Mapping
 from functools import lru_cache
 from types import FrameType
 from typing import Any, NamedTuple
@@ -12,6 +12,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from ref3d.arrays import Shape
+from ref3d.layout.drawing import format_ranks
 
 _COMM = os.path.dirname(__file__) + os.sep
 _PACKAGE = os.path.dirname(os.path.dirname(__file__)) + os.sep
@@ -76,19 +77,6 @@ def call_site() -> tuple[str, int]:
 def format_site(site: tuple[str, int]) -> str:
     file, line = site
     return f"{file}:{line}: {linecache.getline(file, line).strip()}".removesuffix(": ")
-
-
-def format_ranks(ranks: Iterable[int]) -> str:
-    """'rank 3', or 'ranks 0, 1, 4-7'."""
-    ranks = sorted(ranks)
-    runs: list[list[int]] = []
-    for rank in ranks:
-        if runs and runs[-1][-1] == rank - 1:
-            runs[-1].append(rank)
-        else:
-            runs.append([rank])
-    parts = [f"{run[0]}-{run[-1]}" if len(run) > 2 else ", ".join(map(str, run)) for run in runs]
-    return f"rank{'s' * (len(ranks) != 1)} {', '.join(parts)}"
 
 
 def rank_table(rows: Mapping[int, str]) -> str:

@@ -215,7 +215,8 @@ class Communicator:
     def _isend(self, x: Array, dst: int, note: Any) -> Handle[None]:
         x, dst = _array(x), self._peer("dst", dst)
         link = self._link(self._call("send", x, dst=dst), ("to", dst))
-        return self._endpoint.start(link.call, operations.send(link, x, dst, note), x)
+        task = link.traced(operations.send(link, x, dst, note), x, dst)
+        return self._endpoint.start(link.call, task, x)
 
     def _irecv(self, src: int, out: Array, unpack: Callable[[Array, Any], T]) -> Handle[T]:
         src = self._peer("src", src)
@@ -224,7 +225,7 @@ class Communicator:
         def task() -> Task[T]:
             return unpack(*(yield from operations.recv(link, src, out)))
 
-        return self._endpoint.start(link.call, task(), out)
+        return self._endpoint.start(link.call, link.traced(task(), None, src), out)
 
     def _call(self, name: str, x: Array = None, free: int | None = None, /, **options: Any) -> Call:
         about = name, self._name, call_site(), tuple(options.items())
@@ -244,7 +245,11 @@ class Communicator:
         return Link(self._endpoint, self._members, self.rank, (self._context, number), call)
 
     def _collective(self, call: Call, operation: Callable[..., Task[T]], *args: Any) -> Handle[T]:
-        return self._endpoint.start(call, operation(self._link(call, "collective"), *args), args)
+        link = self._link(call, "collective")
+        task = operation(link, *args)
+        if self._endpoint.recorder:
+            task = link.traced(task, _input_of(call, args))
+        return self._endpoint.start(call, task, args)
 
     def _by_algorithm(self, call: Call, operation: Callable[..., Task[T]], *args: Any) -> Handle[T]:
         if self._algorithm is not DIRECT and self._algorithm != DIRECT:
@@ -281,6 +286,13 @@ class Communicator:
                 f"this has {[str(piece.dtype) for piece in pieces]}"
             )
         return pieces
+
+
+def _input_of(call: Call, args: tuple[Any, ...]) -> Array:
+    """The array that a trace shows as going in. It is an operation's first, if there is one."""
+    if call.name == "broadcast":
+        return next(iter(args[0]), None)
+    return next((arg for arg in args[:2] if hasattr(arg, "nbytes")), None)
 
 
 def _array(x: Array) -> Array:

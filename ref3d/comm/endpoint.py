@@ -13,6 +13,7 @@ from typing import Any, Generic
 from ref3d.comm.calls import Call, encode
 from ref3d.comm.devices import Device
 from ref3d.comm.transport import Request, T, Task, Transport, Wait
+from ref3d.trace.recorder import Recorder
 
 
 @dataclass
@@ -81,6 +82,7 @@ class Endpoint:
     def __init__(self, transport: Transport, device: Device, on_one_machine: bool) -> None:
         self.transport, self.device, self.on_one_machine = transport, device, on_one_machine
         self.stats = CommStats()
+        self.recorder: Recorder | None = None
         self._pending: list[Handle[Any]] = []
 
     def start(self, call: Call, task: Task[T], inputs: Any = None) -> Handle[T]:

@@ -15,6 +15,8 @@ from ref3d.comm.endpoint import Endpoint
 from ref3d.comm.nccl import Nccl
 from ref3d.comm.transport import Transport
 from ref3d.errors import MismatchError, RankError, Ref3dError, UsageTypeError
+from ref3d.trace.file import RankTrace
+from ref3d.trace.recorder import Recorder
 
 # Set while a job is being unpickled, when a `launch` would start processes without end.
 UNPACKING = "REF3D_UNPACKING"
@@ -31,6 +33,7 @@ class Job:
     device: str = "cpu"
     timeout: float | None = None
     order_seed: int | None = None
+    traced: bool = False  # if so, a rank returns its trace beside its result
 
     def describe(self) -> str:
         """The function's name, and where it is defined."""
@@ -48,6 +51,8 @@ class Job:
                 comm = Communicator(endpoint, range(transport.size))
                 if isinstance(device, Nccl):
                     comm._collective(comm._call("connect"), device.connect).wait()
+                if self.traced:
+                    recorder = endpoint.recorder = Recorder(transport.rank, transport.size)
                 result = self.fn(comm, *self.args)
                 endpoint.finish()
                 failed = False
@@ -55,6 +60,8 @@ class Job:
                 device.close(failed)
         except BaseException as error:
             raise _blame(transport.rank, error)  # noqa: B904 (it sets its own cause)
+        if self.traced:
+            return result, RankTrace(recorder.events, recorder.sources, recorder.cut)
         return result
 
     def pickle_result(self, rank: int, result: Any) -> bytes:

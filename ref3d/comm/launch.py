@@ -8,6 +8,7 @@ from ref3d.comm import registry
 from ref3d.comm.job import UNPACKING, Job
 from ref3d.comm.transport import T
 from ref3d.errors import UsageError, UsageTypeError, check_number, whole_number
+from ref3d.trace import file
 
 MAX_RANKS = 256  # on one machine; mpiexec may start more
 
@@ -21,13 +22,15 @@ def launch(
     device: str | None = None,
     timeout: float | None = None,
     order_seed: int | None = None,
+    trace: str | os.PathLike[str] | None = None,
 ) -> list[T]:
     """Run `fn(comm, *args)` once on each of `world_size` ranks, and return their results.
 
     `backend` is "shm" (a process per rank), "threads" (one rank at a time, in this process),
     "mpi" or "nccl", and `device` is "cpu" or "cuda". They default to $REF3D_BACKEND and
     $REF3D_DEVICE. `timeout` limits the whole run, in seconds; deadlocks are found without one.
-    `order_seed` shuffles the order in which "threads" lets its ranks run.
+    `order_seed` shuffles the order in which "threads" lets its ranks run. `trace` names a file in
+    which to record what every rank does.
 
     If a rank raises or dies, the others are stopped and a `RankError` names it.
     """
@@ -46,8 +49,14 @@ def launch(
             "a module that the ranks import calls launch while it is being imported; "
             "put that call in a function, or under `if __name__ == '__main__':`"
         )
-    job = Job(fn, world_size, tuple(args), backend, device, timeout, order_seed)
-    return registry.load(backend).run(job)
+    job = Job(fn, world_size, tuple(args), backend, device, timeout, order_seed, trace is not None)
+    if trace is None:
+        return registry.load(backend).run(job)
+    file.check_writable(trace)
+    results, traces = zip(*registry.load(backend).run(job))
+    if registry.writes_files(backend):
+        file.write(trace, traces)
+    return list(results)
 
 
 def check_world_size(world_size: int, backend: str | None) -> int:

@@ -1,13 +1,15 @@
 """One call's messages: first the headers, then the payloads."""
 
+from collections import Counter
 from collections.abc import Mapping
+from typing import Any
 
 import numpy as np
 
 from ref3d.arrays import Array
 from ref3d.comm.calls import Call, decode, describe_mismatch, encode
 from ref3d.comm.endpoint import Endpoint
-from ref3d.comm.transport import Request, Tag, Task
+from ref3d.comm.transport import Request, T, Tag, Task
 from ref3d.errors import MismatchError
 
 
@@ -23,12 +25,13 @@ class Link:
         self.others = [*range(rank + 1, self.size), *range(rank)]
         self._headers: list[Request] | None = None  # on their way: the others', then ours
         self._calls: list[Call] = []
+        self.sent: Counter[int] | None = None  # by world rank, while tracing
 
     def among(self, ranks: list[int]) -> "Link":
         """The same call, once agreed, seen by some of its ranks, this one included."""
         members = tuple(self.members[rank] for rank in ranks)
         link = Link(self.endpoint, members, ranks.index(self.rank), self.tag, self.call)
-        link._calls = [self._calls[rank] for rank in ranks]
+        link._calls, link.sent = [self._calls[rank] for rank in ranks], self.sent
         return link
 
     def announce(self) -> None:
@@ -56,14 +59,39 @@ class Link:
 
     def exchange(self, sends: Mapping[int, Array], recvs: Mapping[int, Array]) -> Task[None]:
         """Send arrays and fill contiguous buffers, all at once. Both ends know the sizes."""
-        self.count(sum([array.nbytes for peer, array in sends.items() if peer != self.rank]))
+        self.count({peer: array.nbytes for peer, array in sends.items() if peer != self.rank})
         if isinstance(next(iter((sends or recvs).values()), None), np.ndarray | None):
             return self.exchange_on_host(sends, recvs)
         return self.endpoint.device.exchange(self, sends, recvs)
 
-    def count(self, sent: int) -> None:
-        if sent:
-            self.endpoint.stats.bytes_sent[self.call.name, self.call.group] += sent
+    def count(self, sent: Mapping[int, int]) -> None:
+        """Note the bytes for each rank, in the statistics and in any trace."""
+        if total := sum(sent.values()):
+            self.endpoint.stats.bytes_sent[self.call.name, self.call.group] += total
+            if self.sent is not None:
+                self.sent.update({self.members[peer]: n for peer, n in sent.items() if n})
+
+    def traced(self, task: Task[T], x: Array, peer: int | None = None) -> Task[T]:
+        """`task`, with its input `x` and its result recorded if the run is being traced."""
+        if not (recorder := self.endpoint.recorder) or (self.size == 1 and peer is None):
+            return task
+        call, sent = self.call, Counter[int]()
+        options = ", ".join(f"{name}={value}" for name, value in call.options)
+        about: dict[str, Any] = {"about": call.group, "options": options, "members": self.members}
+        if peer is not None:  # what a send and its receive have in common
+            ends = self.members[self.rank], self.members[peer]
+            about["pair"] = str(self.tag), *(ends if call.name == "send" else ends[::-1])
+        given = None if x is None else recorder.array(x)
+        event = recorder.add("message", call.name, lines=recorder.lines(), input=given, **about)
+        self.sent = sent
+
+        def recording() -> Task[T]:
+            result = yield from task
+            output = recorder.array(result) if hasattr(result, "nbytes") else None
+            recorder.end(event, sent=dict(sent), output=output)
+            return result
+
+        return recording()
 
     def exchange_on_host(
         self, sends: Mapping[int, Array], recvs: Mapping[int, Array]

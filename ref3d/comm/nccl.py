@@ -121,7 +121,7 @@ class Nccl(Staged):
         comm.allReduce(
             x.data.ptr, out.data.ptr, x.size, kind, self._nccl.NCCL_SUM, self._stream.ptr
         )
-        link.count(2 * x.nbytes * (link.size - 1) // link.size)
+        _count_as_ring(link, 2 * x.nbytes * (link.size - 1) // link.size)
 
     def reduce_scatter(
         self, link: Link, pieces: Sequence[Array], op: str, out: Array
@@ -132,7 +132,7 @@ class Nccl(Staged):
         whole = pieces[0] if _adjacent(pieces) else self.xp.concatenate([p.ravel() for p in pieces])
         kind, total = getattr(self._nccl, SUMMABLE[out.dtype.name]), self._nccl.NCCL_SUM
         comm.reduceScatter(whole.data.ptr, out.data.ptr, out.size, kind, total, self._stream.ptr)
-        link.count(out.nbytes * (link.size - 1))
+        _count_as_ring(link, out.nbytes * (link.size - 1))
 
     def all_gather(self, link: Link, pieces: Sequence[Array]) -> Task[None]:
         own = pieces[link.rank]
@@ -145,7 +145,7 @@ class Nccl(Staged):
         )
         for peer in [] if in_place else link.others:
             pieces[peer][...] = whole[peer]
-        link.count(own.nbytes * (link.size - 1))
+        _count_as_ring(link, own.nbytes * (link.size - 1))
 
     # Streams
 
@@ -226,6 +226,10 @@ class Nccl(Staged):
         finally:
             self._closed.set()
             self._abort("the rank has ended")  # `destroy` would wait for ranks that never come
+
+
+def _count_as_ring(link: Link, sent: int) -> None:
+    link.count({link.others[0]: sent})
 
 
 def _summable(x: Array, op: str) -> bool:

@@ -36,6 +36,11 @@ def uses_mpi(backend: str) -> bool:
     return backend == "mpi" or (backend == "nccl" and _module("mpi").started_by_mpiexec())
 
 
+def writes_files(backend: str) -> bool:
+    """Under mpiexec every process runs the program, and the first writes for all."""
+    return not uses_mpi(backend) or _module("mpi").is_first()
+
+
 def _nccl_problem(world_size: int) -> str | None:
     if uses_mpi("nccl"):  # each machine counts its own GPUs, once MPI has started
         return _module("mpi").problem() or gpu_problem(nccl=True)

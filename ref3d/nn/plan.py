@@ -67,7 +67,9 @@ def _count(layers: list[Any], x: ParallelTensor) -> tuple[list[CommStats], list[
         gradient = entry.take() if entry else None
         if entry and gradient:  # the layer that leaves a sum pending is charged for it
             whole = summed(entry.sharding)
-            gradient = Gradient(redistribute(gradient.local, gradient.sharding, whole, mesh), whole)
+            gradient = Gradient(
+                redistribute(gradient.local, gradient.sharding, whole, mesh, "it is summed"), whole
+            )
         marks.append(mesh.comm.stats())
     sent = [after - before for before, after in pairwise(marks)]
     return sent[: len(layers)], sent[len(layers) :][::-1]

@@ -7,10 +7,12 @@ from typing import Any
 from ref3d.arrays import Array
 from ref3d.nn.module import Parameter
 from ref3d.tensor import ParallelTensor
+from ref3d.trace.recorder import Recorder
 
 
 @dataclass
 class Activations:
+    recorder: Recorder | None
     peak_bytes: int = 0
     peak_microbatches: int = 0  # between forward and the last backward, over all of its chunks
     _held: dict[object, int] = field(default_factory=dict)
@@ -24,6 +26,8 @@ class Activations:
         if buffers:
             self._held[holder] = sum(buffers.values())
         self.peak_bytes = max(self.peak_bytes, self._bytes)
+        if self.recorder:
+            self.recorder.memory(activations=self._bytes)
 
     def count_microbatches(self, change: int) -> None:
         self._microbatches += change

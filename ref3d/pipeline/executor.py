@@ -6,20 +6,23 @@ pipeline cannot deadlock, even where a send does not end until its receive has b
 """
 
 from collections.abc import Mapping, Sequence
+from contextlib import AbstractContextManager
 from functools import lru_cache
 from typing import Any, NamedTuple
 
 from ref3d.arrays import Array
 from ref3d.comm.endpoint import Handle
 from ref3d.pipeline.actions import Action, Schedule
-from ref3d.pipeline.simulator import simulate
+from ref3d.pipeline.simulator import Span, simulate
 from ref3d.pipeline.stage import Microbatch, Stage
 from ref3d.tensor import Mesh, ParallelTensor
+from ref3d.trace.recorder import scope
 
 
 class Send(NamedTuple):
     consumer: Action
     dst: int
+    time: float
 
 
 class Receive(NamedTuple):
@@ -31,7 +34,7 @@ class Flush(NamedTuple):
     """Ends a group: messages of one time, which NCCL must be given together."""
 
 
-Step = Action | Send | Receive | Flush
+Step = Span | Send | Receive | Flush
 
 
 @lru_cache(maxsize=256)
@@ -40,14 +43,15 @@ def program(schedule: Schedule, rank: int, microbatches: int, kinds: str) -> lis
     timed: dict[tuple[float, int], Step] = {}  # at one time: messages by sender, flush, action
     last = len(schedule.ranks)
     for src, spans in enumerate(simulate(schedule).spans):
-        for action, start, end in spans:
+        for span in spans:
+            action, start, end = span
             if action.kind not in kinds or action.microbatch >= microbatches:
                 continue
             if src == rank:
-                timed[start, last + 1] = action
+                timed[start, last + 1] = span
             consumer = schedule.consumer(action)
             if consumer and (dst := schedule.owners[consumer.stage]) != src and rank in (src, dst):
-                message = Send(consumer, dst) if src == rank else Receive(consumer, src)
+                message = Send(consumer, dst, end) if src == rank else Receive(consumer, src)
                 timed[end, src], timed[end, last] = message, Flush()
     return [timed[key] for key in sorted(timed)]
 
@@ -96,12 +100,24 @@ def execute(
         match step:
             case Receive(consumer, src):
                 inputs[consumer] = comm._irecv(src, None, unpack)
-            case Send(consumer, dst):
-                sends.append(send(take(consumer), dst))
+            case Send(consumer, dst, time):
+                with _fold(mesh, "handover", consumer, time, time):
+                    sends.append(send(take(consumer), dst))
             case Flush():
                 comm._endpoint.settle()
-            case Action():
-                act(step)
+            case Span(action, start, end):
+                if (
+                    action in inputs
+                ):  # waiting for the input is the bubble, and no part of the action
+                    inputs[action] = take(action)
+                with _fold(mesh, "action", action, start, end):
+                    act(action)
     for handle in sends:
         handle.wait()
     return [outputs[index] for index in sorted(outputs)]
+
+
+def _fold(mesh: Mesh, kind: str, action: Action, *ideal: float) -> AbstractContextManager[Any]:
+    """For a trace: an action or its input, with the times that the simulator gives it."""
+    name = f"{action.kind}{action.microbatch}"
+    return scope(mesh._recorder, kind, name, stage=action.stage, about=str(action), ideal=ideal)

@@ -1,4 +1,4 @@
-"""When each action of a schedule runs, if each starts as soon as it can and messages are free."""
+"""When each action of a schedule runs, if each starts as soon as it can."""
 
 from dataclasses import dataclass
 from fractions import Fraction
@@ -24,14 +24,25 @@ class Timeline:
     idle: list[float]
     peak_activations: list[float]
 
+    def __str__(self) -> str:
+        from ref3d.pipeline.drawing import as_text  # which needs this module
+
+        return as_text(self, width=100).plain
+
     @property
     def bubble(self) -> float:
         """Idle time as a share of the total time."""
         return sum(self.idle) / (self.makespan * len(self.idle))
 
 
-def simulate(schedule: Schedule, f: float = 1, b: float = 1, w: float = 1) -> Timeline:
-    """`f`, `b` and `w` are the times of one micro-batch through all of a rank's layers."""
+def simulate(
+    schedule: Schedule, f: float = 1, b: float = 1, w: float = 1, delay: float = 0
+) -> Timeline:
+    """`f`, `b` and `w` are the times of one micro-batch through all of a rank's layers.
+
+    `delay` is the time that a message takes from one rank to another.
+    """
+    check_number("delay", delay, 0, 1e100)
     for name, given in zip("FBW", (f, b, w)):
         check_number(f"the cost of {name}", given, 0, 1e100)
     if not f + b + w:
@@ -43,7 +54,9 @@ def simulate(schedule: Schedule, f: float = 1, b: float = 1, w: float = 1) -> Ti
     ends: dict[Action, float] = {}
     clocks = [0.0] * len(schedule.ranks)
     for rank, action in schedule.in_order():
-        start = max([clocks[rank], *(ends[need] for need in schedule.needs(action))])
+        start = clocks[rank]
+        for need in schedule.needs(action):
+            start = max(start, ends[need] + delay * chunks * (schedule.owners[need.stage] != rank))
         clocks[rank] = ends[action] = start + cost[action.kind]
 
     def scaled(amount: float) -> float:

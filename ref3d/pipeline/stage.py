@@ -16,6 +16,7 @@ from ref3d.pipeline.activations import Activations
 from ref3d.tensor import Mesh, ParallelTensor
 from ref3d.tensor.autograd import Backward, Gradient, Leaf, Origin, no_grad, recording, summed, tape
 from ref3d.tensor.random import Draws, Key
+from ref3d.trace.recorder import scope
 
 
 @dataclass(frozen=True, eq=False)
@@ -75,7 +76,7 @@ class Stage:
         loss = [microbatch.loss] if self.is_last and microbatch.loss else []
         runs = [_Run(layer) for layer in (*self.layers, *loss)]
         for run in runs:
-            with self.weights.using(run.layer):
+            with self._scope(run, "forward"), self.weights.using(run.layer):
                 if run.layer.recompute and recording.get():
                     run.saved_input = x.detach()._needing_grad(x.requires_grad)
                     self.activations.hold(run, [x.local])
@@ -95,29 +96,39 @@ class Stage:
         """Turn the gradient of the stage's output into that of its input. None means zero."""
         gradient = None if g is None else Gradient(g.local, g._sharding)
         for run in reversed(self._runs[microbatch]):
-            with self.weights.using(run.layer):
-                if run.saved_input is not None and gradient:
-                    self._call(run, microbatch, run.saved_input)
-                if run.exit and gradient:
-                    run.backward = Backward(run.exit, gradient, self.mesh)
-                    run.backward.run(postpone_weights)
-            gradient = run.entry.take() if run.entry else None
-            run.saved_input = run.exit = None
-            postponed = run.backward.postponed if run.backward else []
-            self.activations.hold(run, [(edge.saved, g) for edge, g in postponed])
-            if not postpone_weights:
-                self.weights.gradients_done(run.layer)
+            with self._scope(run, "backward"):
+                gradient = self._layer_backward(run, microbatch, gradient, postpone_weights)
         if not postpone_weights:
             self._forget(microbatch)
         return gradient and ParallelTensor._wrap(gradient.local, self.mesh, gradient.sharding)
 
+    def _layer_backward(
+        self, run: _Run, microbatch: Microbatch, gradient: Gradient | None, postpone_weights: bool
+    ) -> Gradient | None:
+        with self.weights.using(run.layer):
+            if run.saved_input is not None and gradient:
+                self._call(run, microbatch, run.saved_input)
+            if run.exit and gradient:
+                run.backward = Backward(run.exit, gradient, self.mesh)
+                run.backward.run(postpone_weights)
+        run.saved_input = run.exit = None
+        postponed = run.backward.postponed if run.backward else []
+        self.activations.hold(run, [(edge.saved, g) for edge, g in postponed])
+        if not postpone_weights:
+            self.weights.gradients_done(run.layer)
+        return run.entry.take() if run.entry else None
+
     def backward_weights(self, microbatch: Microbatch) -> None:
         for run in reversed(self._runs[microbatch]):
-            if run.backward:
-                run.backward.run()
-            self.activations.hold(run, [])
-            self.weights.gradients_done(run.layer)
+            with self._scope(run, "backward, for its weights"):
+                if run.backward:
+                    run.backward.run()
+                self.activations.hold(run, [])
+                self.weights.gradients_done(run.layer)
         self._forget(microbatch)
+
+    def _scope(self, run: _Run, way: str) -> contextlib.AbstractContextManager[Any]:
+        return scope(self.mesh._recorder, "layer", run.layer.name, about=way)
 
     def _forget(self, microbatch: Microbatch) -> None:
         del self._runs[microbatch]

@@ -77,7 +77,7 @@ class Leaf:
         return grad
 
 
-@dataclass(slots=True)
+@dataclass(slots=True, weakref_slot=True)
 class Edge:
     """How the gradient of an op's result becomes that of one operand."""
 
@@ -166,7 +166,8 @@ def tape(root: Origin | None) -> Iterator[Edge]:
 
 
 def _total(parts: Iterable[Gradient], target: Sharding, mesh: Mesh) -> Array:
-    first, *others = (redistribute(*part, target, mesh) for part in parts)
+    why = "the next step of backward needs this gradient laid out like its tensor"
+    first, *others = (redistribute(*part, target, mesh, why, "gradient") for part in parts)
     return mesh.xp.asarray(sum(others, first))
 
 

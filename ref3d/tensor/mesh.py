@@ -8,6 +8,7 @@ Mesh(comm, dp=2, tp=3)        tp ->
 import math
 from collections.abc import Mapping
 from functools import lru_cache
+from typing import Any
 
 import numpy as np
 
@@ -15,7 +16,7 @@ from ref3d.arrays import Array, to_host
 from ref3d.comm.communicator import Communicator
 from ref3d.comm.threads import solo
 from ref3d.errors import UsageError, UsageTypeError, whole_number
-from ref3d.layout.sharding import Axes, Coords, all_coords, coords_of
+from ref3d.layout.sharding import Axes, Coords, Sharding, all_coords, coords_of
 from ref3d.tensor.random import Draws
 
 
@@ -44,6 +45,7 @@ class Mesh:
 
     def _arrange(self, comm: Communicator) -> None:
         self.comm, self.xp = comm, comm.xp
+        self._recorder = comm._endpoint.recorder
         self._axes: Axes = tuple(self.shape.items())
         self._at: Coords = coords_of(comm.rank, self._axes)
         self.coords = dict(zip(self.shape, self._at))
@@ -95,6 +97,11 @@ class Mesh:
         on_host = to_host(array)
         self.comm._endpoint.device.check()
         return on_host
+
+    def _describe(self, name: str, local: Array, sharding: Sharding) -> dict[str, Any]:
+        """A tensor, for the trace."""
+        assert self._recorder is not None
+        return self._recorder.tensor(name, local, sharding, self.comm.rank)
 
     def _same_as(self, other: "Mesh") -> bool:
         return self._axes == other._axes and self.comm._members == other.comm._members

@@ -16,6 +16,8 @@ from __future__ import annotations
 
 import contextlib
 import inspect
+import time
+import weakref
 from collections.abc import Callable, Sequence
 from contextvars import ContextVar
 from dataclasses import dataclass
@@ -31,7 +33,7 @@ from ref3d.layout import rules
 from ref3d.layout.moves import route
 from ref3d.layout.rules import UNKNOWN, Plan, Rule
 from ref3d.layout.sharding import Sharding, Slices
-from ref3d.tensor.autograd import Edge, Node, frugal, gradient_sharding, recording, setting
+from ref3d.tensor.autograd import Edge, Node, frugal, gradient_sharding, recording, setting, summed
 
 if TYPE_CHECKING:
     from ref3d.comm.communicator import Communicator
@@ -137,6 +139,7 @@ class Op:
         arrays = [x if of is None else widen(x.local) for x, of in zip(inputs, shardings)]
         if self._takes_context:
             options = options | {"ctx": context}
+        began = time.time() if mesh._recorder else None
         out = self._kernel(*arrays, **options)
         out, extras = out if isinstance(out, tuple) else (out, {})
         out = mesh.xp.asarray(out)
@@ -155,7 +158,42 @@ class Op:
             ]
             is_view = len(held) == 1 and (isinstance(rule, Plan) or bool(rule.linear))
             node = Node(result, edges, is_weight=is_view and edges[0].source.is_weight)
-        return tensors.ParallelTensor._wrap(out, mesh, result, node)
+        y = tensors.ParallelTensor._wrap(out, mesh, result, node)
+        if began:
+            self._trace(began, inputs, y)
+        return y
+
+    def _trace(self, began: float, inputs: Sequence[Any], y: ParallelTensor) -> None:
+        """Record this op, and have its gradients recorded under the same lines when they run."""
+        mesh, recorder, incoming = y.mesh, y.mesh._recorder, summed(y._sharding)
+        assert recorder is not None
+        given = {
+            k: x for k, x in zip(self._operands, inputs) if isinstance(x, tensors.ParallelTensor)
+        }
+        lines, operands = recorder.lines(), [x._described(name) for name, x in given.items()]
+        recorder.add(
+            "op", self.name, began, operands=operands, result=y._described("result"), lines=lines
+        )
+
+        def traced(function: Any, edge: Any, about: str, g: Array, saved: Any) -> Array:
+            began, grad = time.time(), function(g, saved)
+            if recorder:
+                before = mesh._describe("gradient of the result", g, incoming)
+                after = mesh._describe(f"gradient of {about}", grad, edge().sharding)
+                recorder.add(
+                    "gradient",
+                    self.name,
+                    began,
+                    about=about,
+                    operands=[before],
+                    result=after,
+                    lines=lines,
+                )
+            return grad
+
+        names = [x.name or name for name, x in given.items() if x._origin]
+        for edge, about in zip(getattr(y._origin, "edges", ()), names):
+            edge.function = partial(traced, edge.function, weakref.ref(edge), about)
 
     def _on_one_mesh(self, operands: Sequence[Any]) -> tuple[Sequence[Any], list[ParallelTensor]]:
         """All operands, and those that are tensors. A plain array becomes a replicated one."""
@@ -203,7 +241,7 @@ class Op:
                 f"Its operand {name}\n  is laid out as {x._sharding}\n  but must be    {needed}\n"
                 f"Call .redistribute({change}) on it first."
             )
-        return x._moved_to(needed)
+        return x._moved_to(needed, f"{self.name} cannot work on its operand {name} as it lies")
 
     def _result_sharding(self, plan: Plan, local_shape: Shape, mesh: Mesh) -> Sharding:
         result = plan.result

@@ -4,14 +4,24 @@ from ref3d.arrays import Array, namespace
 from ref3d.layout.moves import Move, route
 from ref3d.layout.sharding import Sharding, Slices, shape_of
 from ref3d.tensor.mesh import Mesh
+from ref3d.trace.recorder import scope
 
 
-def redistribute(local: Array, source: Sharding, target: Sharding, mesh: Mesh) -> Array:
-    """This rank's array under `target`, given its array under `source`."""
-    if source is not target:
-        for move in route(source, target):
-            if source.axes[move.axis][1] > 1:
+def redistribute(
+    local: Array, source: Sharding, target: Sharding, mesh: Mesh, why: str, name: str = ""
+) -> Array:
+    """This rank's array under `target`, given its array under `source`. The rest is for traces."""
+    for move in route(source, target) if source is not target else ():
+        axis, ranks = source.axes[move.axis]
+        if ranks > 1 and (recorder := mesh._recorder):
+            before = mesh._describe(name or "before", local, move.before)
+            with scope(
+                recorder, "move", move.kind, about=axis, why=why, operands=[before]
+            ) as event:
                 local = _move(local, move, mesh)
+                recorder.end(event, result=mesh._describe(name or "after", local, move.after))
+        elif ranks > 1:
+            local = _move(local, move, mesh)
     return local
 
 

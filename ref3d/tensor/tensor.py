@@ -14,6 +14,7 @@ import numpy as np
 
 from ref3d.arrays import Array, Shape, as_dtype, is_float, namespace
 from ref3d.errors import OutOfRangeError, UsageError, UsageTypeError, whole_number
+from ref3d.layout.drawing import SMALL, Drawing, small_values
 from ref3d.layout.placements import Partial, Placement, Replicate, positive_dim
 from ref3d.layout.rules import Rule
 from ref3d.layout.sharding import (
@@ -51,7 +52,7 @@ def _operators(op: Op) -> tuple[Operator, Operator, Operator]:
             raise UsageError("change a weight inside `with ref3d.no_grad():`, or write x = x + ...")
         if (result := plain(x, other)).shape != x.shape:
             raise UsageError(f"cannot store shape {result.shape} in a weight of shape {x.shape}")
-        x.local[...] = result._moved_to(x._sharding).local
+        x.local[...] = result._moved_to(x._sharding, "the result goes into the weight").local
         return x
 
     return plain, lambda x, other: op(_operand(other), x), augmented
@@ -75,6 +76,7 @@ class ParallelTensor:
     local: Array  # this rank's shard, copy or term
     mesh: Mesh
     dtype: np.dtype
+    name = ""  # for traces and drawings
     _sharding: Sharding
     _origin: Origin | None  # where gradients go; None if none is needed
 
@@ -104,6 +106,7 @@ class ParallelTensor:
         placements: Placements = None,
         *,
         requires_grad: bool = False,
+        name: str = "",
     ) -> ParallelTensor:
         """Each rank copies its part of `array`, which all of them hold. Nothing is sent."""
         mesh, array = check_mesh(mesh, placements), _numbers(array)
@@ -111,23 +114,27 @@ class ParallelTensor:
         local = mesh._place(array[sharding.slices(mesh._at)]).copy()
         if any(p == Partial() and at > 0 for p, at in zip(sharding.placements, mesh._at)):
             local[...] = 0
-        return ParallelTensor._wrap(local, mesh, sharding)._needing_grad(requires_grad)
+        return ParallelTensor._wrap(local, mesh, sharding)._made("from_dense", name, requires_grad)
 
     @staticmethod
     def from_local(
-        local: Any, mesh: Mesh, placements: Placements = None, *, requires_grad: bool = False
+        local: Any,
+        mesh: Mesh,
+        placements: Placements = None,
+        *,
+        requires_grad: bool = False,
+        name: str = "",
     ) -> ParallelTensor:
         """Adopt each rank's array, uncopied. The ranks swap shapes to find the global one."""
         mesh = check_mesh(mesh, placements)
         local, named = mesh._place(_numbers(local)), check_placements(mesh._axes, placements)
-        # Pipeline stages run different code, so they take no part unless the tensor spans them.
-        axes = tuple(name for name in mesh.shape if name != "pp" or named.get(name) not in _WHOLE)
-        kinds = {name: type(named.get(name, Replicate())).__name__ for name in axes}
+        axes = _shared_axes(mesh, named)
+        kinds = {axis: type(named.get(axis, Replicate())).__name__ for axis in axes}
         agreed = {"dtype": str(local.dtype), "placements": tuple(kinds.values())}
         shapes = mesh.group(*axes)._share("from_local", local.shape, **agreed)
         by_coords = dict(zip(mesh._peers(axes).values(), shapes))
         sharding = sharding_of_shards(by_coords, mesh._axes, placements)
-        return ParallelTensor._wrap(local, mesh, sharding)._needing_grad(requires_grad)
+        return ParallelTensor._wrap(local, mesh, sharding)._made("from_local", name, requires_grad)
 
     @staticmethod
     def zeros(
@@ -137,11 +144,21 @@ class ParallelTensor:
         *,
         dtype: Any = np.float64,
         requires_grad: bool = False,
+        name: str = "",
     ) -> ParallelTensor:
         mesh = check_mesh(mesh, placements)
         sharding = Sharding.of(check_shape(shape), mesh._axes, placements)
         local = mesh.xp.zeros(sharding.local_shape(mesh._at), check_dtype(dtype))
-        return ParallelTensor._wrap(local, mesh, sharding)._needing_grad(requires_grad)
+        return ParallelTensor._wrap(local, mesh, sharding)._made("zeros", name, requires_grad)
+
+    def _made(self, how: str, name: str, requires_grad: bool) -> ParallelTensor:
+        self.name, self.requires_grad = str(name), requires_grad
+        if recorder := self.mesh._recorder:
+            recorder.add("tensor", how, result=self._described(), lines=recorder.lines())
+        return self
+
+    def _described(self, role: str = "") -> dict[str, Any]:
+        return self.mesh._describe(self.name or role, self.local, self._sharding)
 
     # Layout
 
@@ -168,9 +185,9 @@ class ParallelTensor:
     def redistribute(self, placements: Placements) -> ParallelTensor:
         """The same tensor under other placements. Axes that are left out keep theirs."""
         target = self._sharding.updated(placements or {})
-        return self if target is self._sharding else self._moved_to(target)
+        return self if target is self._sharding else self._moved_to(target, "the code asks for it")
 
-    def _moved_to(self, target: Sharding) -> ParallelTensor:
+    def _moved_to(self, target: Sharding, why: str) -> ParallelTensor:
         if self.local.shape != (expected := self._sharding.local_shape(self.mesh._at)):
             raise UsageError(
                 f"local has been given shape {self.local.shape}, but this rank's part is "
@@ -178,12 +195,16 @@ class ParallelTensor:
             )
         if target is self._sharding:
             return self
-        local = redistribute(self.local, self._sharding, target, self.mesh)
-        return ParallelTensor._wrap(local, self.mesh, target, self._origin)
+        local = redistribute(self.local, self._sharding, target, self.mesh, why, self.name)
+        moved = ParallelTensor._wrap(local, self.mesh, target, self._origin)
+        moved.name = self.name
+        return moved
 
     def to_dense(self) -> np.ndarray:
         """The whole tensor, as a new NumPy array on every rank."""
-        whole = self._moved_to(Sharding.of(self.shape, self.mesh._axes, {})).local
+        whole = self._moved_to(
+            Sharding.of(self.shape, self.mesh._axes, {}), "to_dense needs it all"
+        ).local
         return self.mesh._read(whole.copy() if whole is self.local else whole)
 
     def __repr__(self) -> str:
@@ -193,6 +214,21 @@ class ParallelTensor:
             f"placements={self.placements}, rank {self.mesh.comm.rank} {holds} "
             f"{format_slices(self.slices)}{', requires_grad=True' * self.requires_grad})"
         )
+
+    def draw(self) -> Drawing:
+        """Who holds what, with the numbers if they are few. All ranks call it together."""
+        axes = _shared_axes(self.mesh, self.placements)
+        values = self.mesh.group(*axes)._share("draw", small_values(self.local, self.numel()))
+        return Drawing.of_tensor(
+            self.name, self._sharding, dict(zip(self.mesh._peers(axes), values))
+        )
+
+    def _repr_html_(self) -> str:
+        """As `draw`, but with this rank's numbers alone, since showing must not communicate."""
+        held: dict[int, Any] = dict.fromkeys(range(self.mesh.comm.size))
+        if self.numel() <= SMALL:
+            held[self.mesh.comm.rank] = small_values(self.local, self.numel())
+        return Drawing.of_tensor(self.name, self._sharding, held)._repr_html_()
 
     # Autograd
 
@@ -214,7 +250,11 @@ class ParallelTensor:
     def grad(self) -> ParallelTensor | None:
         """The sum of the gradients so far. It is Partial where ranks each saw part of the work."""
         grad = getattr(self._origin, "grad", None) if self._is_weight() else None
-        return None if grad is None else ParallelTensor._wrap(grad.local, self.mesh, grad.sharding)
+        if grad is None:
+            return None
+        tensor = ParallelTensor._wrap(grad.local, self.mesh, grad.sharding)
+        tensor.name = self.name and f"{self.name}.grad"
+        return tensor
 
     @grad.setter
     def grad(self, value: ParallelTensor | None) -> None:
@@ -405,7 +445,9 @@ class ParallelTensor:
     __bool__ = __float__ = __array__
 
 
-_WHOLE = (None, Replicate())
+def _shared_axes(mesh: Mesh, placements: Mapping[str, Placement]) -> tuple[str, ...]:
+    """Pipeline stages run different code, so they take no part unless the tensor spans them."""
+    return tuple(a for a in mesh.shape if a != "pp" or placements.get(a) not in (None, Replicate()))
 
 
 def check_mesh(mesh: Mesh | None, placements: Placements = None) -> Mesh:

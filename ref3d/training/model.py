@@ -52,6 +52,7 @@ class Model:
         for name, weight in self.weights.items():
             if weight.mesh is not mesh:
                 raise UsageError(f"weight {name} is on another mesh; use the one make_layers gets")
+            weight.name = weight.name or name
         self.modules = [each for _, each in walk(self.functions) if isinstance(each, Module)]
         everything = [self._layer(*pair) for pair in self.functions.items()]
         pieces = deal(list(self.functions.values()), self.schedule.stages, layout.pp)

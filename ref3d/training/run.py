@@ -49,9 +49,9 @@ class Run:
     def trainer_options(self) -> dict[str, Any]:
         return {"optimizer": self.optimizer, "clip": self.clip, "seed": self.seed}
 
-    def launch(self, fn: Callable[..., Any], *args: Any) -> list[Any]:
+    def launch(self, fn: Callable[..., Any], *args: Any, trace: str | None = None) -> list[Any]:
         ranks = self.layout.world_size
-        return launch(fn, ranks, args=args, backend=self.backend, device=self.device)
+        return launch(fn, ranks, args=args, backend=self.backend, device=self.device, trace=trace)
 
     def check(self) -> Model:
         """Find, with no rank and no weight, what would stop this run. Return who holds what."""

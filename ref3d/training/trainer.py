@@ -1,7 +1,8 @@
-"""The training step. Read `Trainer.step` first: every feature composes around those lines."""
+"""The training step. Read `Trainer._step` first: every feature composes around those lines."""
 
 import math
 from collections.abc import Callable, Mapping
+from contextlib import AbstractContextManager
 from dataclasses import dataclass
 from time import perf_counter
 from typing import Any
@@ -20,6 +21,7 @@ from ref3d.pipeline.stage import Microbatch, Stage
 from ref3d.tensor import Mesh, ParallelTensor
 from ref3d.tensor.autograd import frugal, recording, setting
 from ref3d.tensor.random import Key, check_key
+from ref3d.trace.recorder import scope
 from ref3d.training.batches import Loss, as_batch, attach_losses, cut_inputs
 from ref3d.training.buckets import Buckets
 from ref3d.training.layout import Layout
@@ -98,8 +100,15 @@ class Trainer:
         needs_scale = any(weight.dtype == np.float16 for weight in model.weights.values())
         self.loss_scale = loss_scale or (LossScale() if needs_scale else None)
         self._grad_scale = 1.0  # what the stored gradients are multiplied by
-        self._buckets, self._activations = Buckets(model, self.mesh, self.optimizer), Activations()
+        self._activations = Activations(self.mesh._recorder)
+        with self._phase("build the model", "Each rank makes its own shards of its own layers"):
+            self._buckets = Buckets(model, self.mesh, self.optimizer)
         self._frozen = [w for w in model.local_sizes(self.mesh._at) if not w.requires_grad]
+        if recorder := self.mesh._recorder:
+            held = self.stats().memory
+            recorder.memory(
+                tensors=0, weights=held.weights, gradients=held.gradients, optimizer=held.optimizer
+            )
         self._stages = {
             index: Stage(
                 self.mesh, layers, layers is model.stages[-1], self._buckets, self._activations
@@ -111,47 +120,56 @@ class Trainer:
     def step(self, inputs: Any, targets: Any) -> StepResult:
         """Take one optimizer step on this global batch."""
         self._check_step(inputs, targets)
-        began, comm_before = perf_counter(), self.mesh.comm.stats()
         self.steps += 1
-        scale = self._grad_scale = self.loss_scale.value if self.loss_scale else 1.0
-        microbatches = self._cut(inputs, targets, scale)
-
-        with np.errstate(**_EXPECT_OVERFLOW if self.loss_scale else {}):
-            # Forward and backward. Each bucket starts to sum over dp once it is complete.
-            self._buckets.zero_grad(len(microbatches))
-            losses = self._run(microbatches, training=True)
-            for bucket in self._buckets:
-                bucket.finish_sync()
-
-            # Two numbers from all ranks, so that all clip alike and skip the same steps.
-            own_norm = sum(bucket.squared_norm() for bucket in self._buckets)
-            loss, squared_norm = self._total(_own_loss(microbatches, losses), own_norm)
-        loss, norm = loss / scale, math.sqrt(squared_norm) / scale
-
-        lr = self._learning_rate()
-        if math.isfinite(norm):
-            shrink = self._clip / norm if self._clip and norm > self._clip else 1.0
-            self._update(shrink / scale, lr)
-        if self.loss_scale:
-            self.loss_scale = self.loss_scale.after(overflowed=not math.isfinite(norm))
-
+        began, comm_before = perf_counter(), self.mesh.comm.stats()
+        with (
+            self._phase(f"step {self.steps}", "The ranks take one optimizer step", "step"),
+            np.errstate(**_EXPECT_OVERFLOW if self.loss_scale else {}),
+        ):
+            loss, norm, lr = self._step(inputs, targets)
         seconds = perf_counter() - began
         self._seconds += seconds
         self._comm_stats += self.mesh.comm.stats() - comm_before
         return StepResult(self.steps, loss, norm, lr, seconds)
 
+    def _step(self, inputs: Any, targets: Any) -> tuple[float, float, float]:
+        scale = self._grad_scale = self.loss_scale.value if self.loss_scale else 1.0
+        microbatches = self._cut(inputs, targets, scale)
+
+        # Forward and backward. Each bucket starts to sum over dp once it is complete.
+        self._buckets.zero_grad(len(microbatches))
+        losses = self._run(microbatches, training=True)
+
+        with self._phase("sum gradients", "Every copy of a weight gets the same, whole gradient"):
+            for bucket in self._buckets:
+                bucket.finish_sync()
+
+        with self._phase("loss and norm", "All ranks learn the norm, and so clip or skip alike"):
+            own_norm = sum(bucket.squared_norm() for bucket in self._buckets)
+            loss, squared_norm = self._total(_own_loss(microbatches, losses), own_norm)
+            loss, norm, lr = loss / scale, math.sqrt(squared_norm) / scale, self._learning_rate()
+
+        with self._phase("update", "Each rank updates the weights that it answers for"):
+            if math.isfinite(norm):
+                shrink = self._clip / norm if self._clip and norm > self._clip else 1.0
+                self._update(shrink / scale, lr)
+            if self.loss_scale:
+                self.loss_scale = self.loss_scale.after(overflowed=not math.isfinite(norm))
+        return loss, norm, lr
+
     def evaluate(self, inputs: Any, targets: Any) -> float:
         """The loss on this global batch, with dropout off."""
-        microbatches = self._cut(inputs, targets, 1.0)
-        own = _own_loss(microbatches, self._run(microbatches, training=False))
-        return self._total(own)[0]
+        with self._phase("evaluate", "The ranks find the loss, by forward passes alone"):
+            microbatches = self._cut(inputs, targets, 1.0)
+            return self._total(_own_loss(microbatches, self._run(microbatches, training=False)))[0]
 
     def predict(self, inputs: Any) -> np.ndarray:
         """The last layer's outputs for this global batch, whole on every rank, with dropout off."""
-        microbatches = cut_inputs(inputs, self.mesh, self.layout, self._seed)
-        outputs = [y.to_dense() for y in self._run(microbatches, training=False)]
-        whole = np.concatenate(outputs) if outputs else None
-        return self.mesh.group("pp").broadcast(whole, self._model.schedule.owners[-1])
+        with self._phase("predict", "The ranks find the outputs, by forward passes alone"):
+            microbatches = cut_inputs(inputs, self.mesh, self.layout, self._seed)
+            outputs = [y.to_dense() for y in self._run(microbatches, training=False)]
+            whole = np.concatenate(outputs) if outputs else None
+            return self.mesh.group("pp").broadcast(whole, self._model.schedule.owners[-1])
 
     def dense_weights(self) -> dict[str, np.ndarray]:
         """Every weight by name, whole on every rank. This gathers the model: keep it small."""
@@ -216,9 +234,14 @@ class Trainer:
         for bucket in self._buckets:
             bucket.update(grad_scale, lr, self._updates)
 
+    def _phase(self, name: str, about: str, kind: str = "phase") -> AbstractContextManager[Any]:
+        """A fold in the trace, if there is one."""
+        return scope(self.mesh._recorder, kind, name, about=about)
+
     def _cut(self, inputs: Any, targets: Any, scale: float) -> list[Microbatch]:
-        microbatches = cut_inputs(inputs, self.mesh, self.layout, (self._seed, self.steps))
-        return list(attach_losses(microbatches, targets, self._loss, self._ignore_index, scale))
+        with self._phase("cut the batch", "Each replica takes its rows of each micro-batch"):
+            microbatches = cut_inputs(inputs, self.mesh, self.layout, (self._seed, self.steps))
+            return list(attach_losses(microbatches, targets, self._loss, self._ignore_index, scale))
 
     def _run(self, microbatches: list[Microbatch], training: bool) -> list[ParallelTensor]:
         resting = [] if training else [each for each in self._model.modules if each.training]

@@ -150,7 +150,8 @@ class Bucket:
             if self.tp.rank:  # what has come so far was the same on each copy, so one keeps it
                 self.zero_grad()
         pending = {"dp": Partial(), "tp": Partial()} if self.partial_on_tp else {"dp": Partial()}
-        local = redistribute(*gradient, slot.sharding.updated(pending), self.mesh)
+        why = "a bucket collects terms, to sum them all at once"
+        local = redistribute(*gradient, slot.sharding.updated(pending), self.mesh, why, "gradient")
         if self.grad is None:
             self.grad = self.mesh.xp.zeros(self.size, self.dtype)
         self.grad[slot.span] += local.reshape(local.size)

@@ -77,6 +77,18 @@ def test_messages_never_deadlock_even_if_each_one_blocks_until_it_is_matched(nam
         assert queues[src].pop(0).consumer == queues[heads[src].dst].pop(0).consumer
 
 
+def test_a_delay_is_paid_for_each_hop_between_ranks():
+    assert simulate(make_schedule("gpipe", 3, 1), delay=0.5).makespan == 9 + 4 * 0.5
+    assert simulate(make_schedule("round-robin", 1, 1), delay=0.5).makespan == 3
+    assert simulate(make_schedule("round-robin", 2, 1), delay=0.5).makespan == 6 + 6 * 0.5
+
+
+def test_a_timeline_prints_as_a_drawing():
+    assert (
+        str(simulate(make_schedule("gpipe", 2, 1))).splitlines()[1] == "rank 1  ···F0 B0    ······"
+    )
+
+
 def test_a_schedule_is_data_and_its_repr_reads_back():
     assert Schedule(["F0 F1 B0 B1", "F0, B0, F1, B1"]) == make_schedule("1f1b", 2, 2)
     for name in SCHEDULES:

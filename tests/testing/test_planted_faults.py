@@ -123,10 +123,10 @@ TRAINING_FAULTS = {
         Bucket, "squared_norm", "self.holders.rank", "0"
     ),
     "clipping by the local norm": rewrite(
-        Trainer, "step", "self._clip / norm", "self._clip / own_norm**0.5"
+        Trainer, "_step", "self._clip / norm", "self._clip / own_norm**0.5"
     ),
     "clipping on one rank only": rewrite(
-        Trainer, "step", "if self._clip and", "if self.mesh.comm.rank == 0 and"
+        Trainer, "_step", "if self._clip and", "if self.mesh.comm.rank == 0 and"
     ),
     "mean of means": rewrite(
         trainer, "attach_losses", "share * scale", "scale / len(microbatches)"
@@ -143,7 +143,7 @@ TRAINING_FAULTS = {
     ),
     "recomputation draws a new mask": rewrite(
         Stage,
-        "backward",
+        "_layer_backward",
         "self._call(run, microbatch,",
         "self._call(run, type(microbatch)(**vars(microbatch) | {'key': 99}),",
     ),

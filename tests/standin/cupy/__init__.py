@@ -145,6 +145,9 @@ class ndarray:
     def sum(self, axis=None, dtype=None, *, keepdims=False):
         return _new(_operand(self).sum(axis, dtype, keepdims=keepdims))
 
+    def mean(self, axis=None, *, keepdims=False):
+        return _new(_operand(self).mean(axis, keepdims=keepdims))
+
     def max(self, axis=None, *, keepdims=False):
         return _new(_operand(self).max(axis, keepdims=keepdims))
 

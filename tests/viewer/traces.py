@@ -1,0 +1,29 @@
+"""The runs that the tests of traces and of the page record."""
+
+from dataclasses import replace
+
+import numpy as np
+from support import TINY, token_batches
+
+from ref3d import Mesh, ParallelTensor, Shard, nn
+from ref3d.models import GPT
+from ref3d.training import Layout, Trainer
+
+HOSTILE = "</script><img src=x onerror=\"document.title='owned'\"> & $data"
+
+
+def tensors(comm):
+    mesh = Mesh(comm, tp=2)
+    x = ParallelTensor.from_dense([[1.0, 2, 3]], mesh, {"tp": Shard(1)}, name=HOSTILE)
+    w = ParallelTensor.from_dense(np.ones((3, 1)), mesh, {"tp": Shard(0)}, requires_grad=True)
+    (x @ w).relu().backward()  # </script><img src=x onerror="document.title='owned'">
+    return comm.sendrecv(np.array([10 * comm.rank]), 1 - comm.rank, 1 - comm.rank).item()
+
+
+LAYOUT = Layout(tp=2, pp=2, dp=2)
+
+
+def training(comm, layout=LAYOUT, steps=1):
+    config = replace(TINY, layers=layout.make_schedule().stages, dropout=0.1)
+    trainer = Trainer(comm, lambda mesh: GPT(mesh, config).layers, nn.cross_entropy, layout=layout)
+    return [trainer.step(*batch).loss for batch in token_batches(config, 4, steps)], trainer.stats()
