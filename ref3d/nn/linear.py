@@ -23,9 +23,9 @@ from ref3d.layout.placements import Placement, Replicate, Shard
 from ref3d.layout.rules import Rule
 from ref3d.nn.module import Module, Parameter
 from ref3d.tensor import Mesh, ParallelTensor
+from ref3d.tensor.arguments import check_shape
 from ref3d.tensor.op import Op
 from ref3d.tensor.random import Key
-from ref3d.tensor.tensor import check_shape
 
 
 @Op

@@ -13,9 +13,9 @@ from ref3d.errors import UsageTypeError, check_number
 from ref3d.layout.placements import Partial
 from ref3d.layout.sharding import Sharding, Slices, shape_of
 from ref3d.tensor import Mesh, ParallelTensor
+from ref3d.tensor.arguments import Placements, check_dtype, check_mesh, check_shape
 from ref3d.tensor.autograd import Leaf
 from ref3d.tensor.random import Field, Key, check_key
-from ref3d.tensor.tensor import Placements, check_dtype, check_mesh, check_shape
 
 
 class Parameter(ParallelTensor):

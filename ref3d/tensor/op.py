@@ -17,7 +17,6 @@ from __future__ import annotations
 import contextlib
 import inspect
 import time
-import weakref
 from collections.abc import Callable, Sequence
 from contextvars import ContextVar
 from dataclasses import dataclass
@@ -33,7 +32,8 @@ from ref3d.layout import rules
 from ref3d.layout.moves import route
 from ref3d.layout.rules import UNKNOWN, Plan, Rule
 from ref3d.layout.sharding import Sharding, Slices
-from ref3d.tensor.autograd import Edge, Node, frugal, gradient_sharding, recording, setting, summed
+from ref3d.tensor.autograd import Edge, Node, frugal, gradient_sharding, recording, setting
+from ref3d.tensor.tracing import trace_op
 
 if TYPE_CHECKING:
     from ref3d.comm.communicator import Communicator
@@ -160,40 +160,9 @@ class Op:
             node = Node(result, edges, is_weight=is_view and edges[0].source.is_weight)
         y = tensors.ParallelTensor._wrap(out, mesh, result, node)
         if began:
-            self._trace(began, inputs, y)
+            given = {k: x for k, x, of in zip(self._operands, inputs, shardings) if of}
+            trace_op(self.name, began, given, y)
         return y
-
-    def _trace(self, began: float, inputs: Sequence[Any], y: ParallelTensor) -> None:
-        """Record this op, and have its gradients recorded under the same lines when they run."""
-        mesh, recorder, incoming = y.mesh, y.mesh._recorder, summed(y._sharding)
-        assert recorder is not None
-        given = {
-            k: x for k, x in zip(self._operands, inputs) if isinstance(x, tensors.ParallelTensor)
-        }
-        lines, operands = recorder.lines(), [x._described(name) for name, x in given.items()]
-        recorder.add(
-            "op", self.name, began, operands=operands, result=y._described("result"), lines=lines
-        )
-
-        def traced(function: Any, edge: Any, about: str, g: Array, saved: Any) -> Array:
-            began, grad = time.time(), function(g, saved)
-            if recorder:
-                before = mesh._describe("gradient of the result", g, incoming)
-                after = mesh._describe(f"gradient of {about}", grad, edge().sharding)
-                recorder.add(
-                    "gradient",
-                    self.name,
-                    began,
-                    about=about,
-                    operands=[before],
-                    result=after,
-                    lines=lines,
-                )
-            return grad
-
-        names = [x.name or name for name, x in given.items() if x._origin]
-        for edge, about in zip(getattr(y._origin, "edges", ()), names):
-            edge.function = partial(traced, edge.function, weakref.ref(edge), about)
 
     def _on_one_mesh(self, operands: Sequence[Any]) -> tuple[Sequence[Any], list[ParallelTensor]]:
         """All operands, and those that are tensors. A plain array becomes a replicated one."""

@@ -6,13 +6,13 @@ All ranks make the same calls, and every call speaks of the global tensor. Only 
 from __future__ import annotations
 
 import math
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from operator import eq, ge, gt, le, lt, ne
 from typing import Any, TypeAlias
 
 import numpy as np
 
-from ref3d.arrays import Array, Shape, as_dtype, is_float, namespace
+from ref3d.arrays import Array, Shape, is_float
 from ref3d.errors import OutOfRangeError, UsageError, UsageTypeError, whole_number
 from ref3d.layout.drawing import SMALL, Drawing, small_values
 from ref3d.layout.placements import Partial, Placement, Replicate, positive_dim
@@ -26,48 +26,21 @@ from ref3d.layout.sharding import (
 )
 from ref3d.layout.views import plan_reshape, plan_slice
 from ref3d.tensor import arithmetic, reductions, views
-from ref3d.tensor.autograd import Backward, Gradient, Leaf, Origin, recording, summed
-from ref3d.tensor.mesh import Mesh, lone_mesh
+from ref3d.tensor.arguments import (
+    Placements,
+    as_numbers,
+    as_sequence,
+    check_dtype,
+    check_mesh,
+    check_shape,
+)
+from ref3d.tensor.autograd import Backward, Gradient, Leaf, Origin, summed
+from ref3d.tensor.mesh import Mesh
 from ref3d.tensor.op import Op
+from ref3d.tensor.operators import comparison, operators
 from ref3d.tensor.redistribute import redistribute
 
-Placements: TypeAlias = Mapping[str, Placement] | None
 Dims: TypeAlias = int | Sequence[int] | None
-
-
-Operator: TypeAlias = "Callable[[ParallelTensor, Any], ParallelTensor]"
-
-
-def _operators(op: Op) -> tuple[Operator, Operator, Operator]:
-    """The methods for `x + other`, `other + x` and `x += other`."""
-
-    def plain(x: ParallelTensor, other: Any) -> ParallelTensor:
-        return op(x, _operand(other))
-
-    def augmented(x: ParallelTensor, other: Any) -> ParallelTensor:
-        """A weight changes in place, as in `w -= lr * w.grad`. Any other name is bound anew."""
-        if not x._is_weight():
-            return plain(x, other)
-        if recording.get():
-            raise UsageError("change a weight inside `with ref3d.no_grad():`, or write x = x + ...")
-        if (result := plain(x, other)).shape != x.shape:
-            raise UsageError(f"cannot store shape {result.shape} in a weight of shape {x.shape}")
-        x.local[...] = result._moved_to(x._sharding, "the result goes into the weight").local
-        return x
-
-    return plain, lambda x, other: op(_operand(other), x), augmented
-
-
-def _comparison(how: Callable[[Any, Any], Any]) -> Any:
-    return lambda x, other: (
-        NotImplemented if other is None else arithmetic.compare(x, other, how=how)
-    )
-
-
-def _operand(other: Any) -> Any:
-    if other is None:
-        raise UsageTypeError("an operand is None; a grad is None until backward has reached it")
-    return other
 
 
 class ParallelTensor:
@@ -109,7 +82,7 @@ class ParallelTensor:
         name: str = "",
     ) -> ParallelTensor:
         """Each rank copies its part of `array`, which all of them hold. Nothing is sent."""
-        mesh, array = check_mesh(mesh, placements), _numbers(array)
+        mesh, array = check_mesh(mesh, placements), as_numbers(array)
         sharding = Sharding.of(array.shape, mesh._axes, placements)
         local = mesh._place(array[sharding.slices(mesh._at)]).copy()
         if any(p == Partial() and at > 0 for p, at in zip(sharding.placements, mesh._at)):
@@ -127,7 +100,7 @@ class ParallelTensor:
     ) -> ParallelTensor:
         """Adopt each rank's array, uncopied. The ranks swap shapes to find the global one."""
         mesh = check_mesh(mesh, placements)
-        local, named = mesh._place(_numbers(local)), check_placements(mesh._axes, placements)
+        local, named = mesh._place(as_numbers(local)), check_placements(mesh._axes, placements)
         axes = _shared_axes(mesh, named)
         kinds = {axis: type(named.get(axis, Replicate())).__name__ for axis in axes}
         agreed = {"dtype": str(local.dtype), "placements": tuple(kinds.values())}
@@ -303,13 +276,13 @@ class ParallelTensor:
     def add(self, other: Any) -> ParallelTensor:
         return self + other
 
-    __add__, __radd__, __iadd__ = _operators(arithmetic.add)
-    __sub__, __rsub__, __isub__ = _operators(arithmetic.subtract)
-    __mul__, __rmul__, __imul__ = _operators(arithmetic.multiply)
-    __truediv__, __rtruediv__, __itruediv__ = _operators(arithmetic.divide)
-    __pow__, __rpow__, __ipow__ = _operators(arithmetic.power)
-    __lt__, __le__, __gt__, __ge__ = map(_comparison, (lt, le, gt, ge))
-    __eq__, __ne__ = _comparison(eq), _comparison(ne)
+    __add__, __radd__, __iadd__ = operators(arithmetic.add)
+    __sub__, __rsub__, __isub__ = operators(arithmetic.subtract)
+    __mul__, __rmul__, __imul__ = operators(arithmetic.multiply)
+    __truediv__, __rtruediv__, __itruediv__ = operators(arithmetic.divide)
+    __pow__, __rpow__, __ipow__ = operators(arithmetic.power)
+    __lt__, __le__, __gt__, __ge__ = map(comparison, (lt, le, gt, ge))
+    __eq__, __ne__ = comparison(eq), comparison(ne)
     __hash__ = object.__hash__
 
     def __neg__(self) -> ParallelTensor:
@@ -388,7 +361,7 @@ class ParallelTensor:
         return result.reshape(kept) if keep else result
 
     def _dims(self, dim: Dims) -> tuple[int, ...]:
-        given = range(self.ndim) if dim is None else _sequence(dim)
+        given = range(self.ndim) if dim is None else as_sequence(dim)
         dims = tuple(positive_dim(each, self.ndim) for each in given)
         if len(set(dims)) < len(dims):
             raise UsageError(f"{dim} names a dim twice")
@@ -412,7 +385,7 @@ class ParallelTensor:
         return self.permute(range(self.ndim)[::-1])
 
     def reshape(self, *shape: Any) -> ParallelTensor:
-        lengths = _sequence(shape[0]) if len(shape) == 1 else shape
+        lengths = as_sequence(shape[0]) if len(shape) == 1 else shape
         plan = plan_reshape(self._sharding, views.parse_shape(lengths, self.shape))
         local_shape = plan.result.local_shape(self.mesh._at)
         return views.reshape.apply(plan, [self], {"local_shape": local_shape})
@@ -448,38 +421,3 @@ class ParallelTensor:
 def _shared_axes(mesh: Mesh, placements: Mapping[str, Placement]) -> tuple[str, ...]:
     """Pipeline stages run different code, so they take no part unless the tensor spans them."""
     return tuple(a for a in mesh.shape if a != "pp" or placements.get(a) not in (None, Replicate()))
-
-
-def check_mesh(mesh: Mesh | None, placements: Placements = None) -> Mesh:
-    if mesh is None and not placements:
-        return lone_mesh()
-    if not isinstance(mesh, Mesh):
-        raise UsageTypeError(f"expected a Mesh, such as Mesh(comm, tp=2) or Mesh(), not {mesh!r}")
-    return mesh
-
-
-def check_shape(shape: int | Sequence[int]) -> Shape:
-    return tuple(whole_number("a dim's length", length, 0) for length in _sequence(shape))
-
-
-def check_dtype(dtype: Any) -> np.dtype:
-    try:
-        checked = as_dtype(dtype)
-    except TypeError:
-        raise UsageTypeError(f"{dtype!r} is not a dtype; use one such as 'float32'") from None
-    if checked.kind not in "biuc" and not is_float(checked):
-        raise UsageTypeError(f"a tensor holds numbers, not {checked}")
-    return checked
-
-
-def _numbers(array: Any) -> Array:
-    try:
-        array = namespace(array).asarray(array)
-    except ValueError as error:
-        raise UsageError(f"a tensor is made from an array, and this is none: {error}") from None
-    check_dtype(array.dtype)
-    return array
-
-
-def _sequence(value: Any) -> Sequence[int]:
-    return value if isinstance(value, Sequence) or np.ndim(value) else [value]

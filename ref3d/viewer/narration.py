@@ -22,11 +22,6 @@ CALLS = {
     "barrier": "wait until all have arrived",
     "split": "form sub-groups",
     "recv": "wait for an array",
-    "Mesh": "agree on the mesh",
-    "from_local": "swap their local shapes, to find the global one",
-    "checksum": "check that their copies are alike",
-    "draw": "swap their numbers, to draw the tensor",
-    "connect": "connect their GPUs",
 }
 MOVES = {
     "slice": "Each rank on {axis} keeps only its own piece, which sends nothing",

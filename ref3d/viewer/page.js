@@ -218,6 +218,7 @@ function showMemory(held) {
     const total = element("span", "amount", size(sum(own.map(([, bytes]) => bytes))));
     return element("div", "row", rankLabel(rank), element("div", "track", ...bars), total);
   });
+  byId("held").hidden = chapter.peak === 1; // a program of plain arrays
   byId("memory").replaceChildren(...rows);
   byId("kinds").replaceChildren(...[...kinds].map((kind) => element("span", "", element("i", kind), kind)));
 }

@@ -10,6 +10,9 @@ from typing import Any
 
 from ref3d.trace.recorder import Event
 
+# Calls that move no array, and would only interrupt the story.
+BOOKKEEPING = {("message", name) for name in ("Mesh", "checksum", "draw", "from_local")}
+
 
 @dataclass(eq=False)
 class Step:
@@ -40,7 +43,7 @@ def story(events: list[Event]) -> list[Step]:
         rank = event["pid"]
         if event["ph"] == "C":
             memory[rank] = event["args"]
-        elif event["ph"] == "X":
+        elif event["ph"] == "X" and (event["cat"], event["name"]) not in BOOKKEEPING:
             event["memory"] = memory.get(rank, {})
             if event["cat"] == "message" and event["name"] == "recv" and _pairing(event) in sends:
                 receives[_pairing(event)] = event

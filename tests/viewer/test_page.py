@@ -72,7 +72,6 @@ def test_keys_buttons_slider_and_play_all_move(page):
 
 
 def test_names_and_source_stay_text(page):
-    page.keyboard.press("ArrowRight")
     assert traces.HOSTILE in page.inner_text("#tensors figcaption")
     assert "</script><img" in page.inner_text("#source")
     assert (page.locator("img, header i").count(), page.title()) == (0, "tensors <i> · ref3d")

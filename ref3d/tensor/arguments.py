@@ -1,0 +1,48 @@
+"""Check and normalise what users pass when they make a tensor or a weight."""
+
+from collections.abc import Mapping, Sequence
+from typing import Any, TypeAlias
+
+import numpy as np
+
+from ref3d.arrays import Array, Shape, as_dtype, is_float, namespace
+from ref3d.errors import UsageError, UsageTypeError, whole_number
+from ref3d.layout.placements import Placement
+from ref3d.tensor.mesh import Mesh, lone_mesh
+
+Placements: TypeAlias = Mapping[str, Placement] | None
+
+
+def check_mesh(mesh: Mesh | None, placements: Placements = None) -> Mesh:
+    if mesh is None and not placements:
+        return lone_mesh()
+    if not isinstance(mesh, Mesh):
+        raise UsageTypeError(f"expected a Mesh, such as Mesh(comm, tp=2) or Mesh(), not {mesh!r}")
+    return mesh
+
+
+def check_shape(shape: int | Sequence[int]) -> Shape:
+    return tuple(whole_number("a dim's length", length, 0) for length in as_sequence(shape))
+
+
+def check_dtype(dtype: Any) -> np.dtype:
+    try:
+        checked = as_dtype(dtype)
+    except TypeError:
+        raise UsageTypeError(f"{dtype!r} is not a dtype; use one such as 'float32'") from None
+    if checked.kind not in "biuc" and not is_float(checked):
+        raise UsageTypeError(f"a tensor holds numbers, not {checked}")
+    return checked
+
+
+def as_numbers(array: Any) -> Array:
+    try:
+        array = namespace(array).asarray(array)
+    except ValueError as error:
+        raise UsageError(f"a tensor is made from an array, and this is none: {error}") from None
+    check_dtype(array.dtype)
+    return array
+
+
+def as_sequence(value: Any) -> Sequence[int]:
+    return value if isinstance(value, Sequence) or np.ndim(value) else [value]

@@ -1,0 +1,40 @@
+"""Record an op in the trace, and have its gradients recorded when they run."""
+
+from __future__ import annotations
+
+import time
+import weakref
+from collections.abc import Callable, Mapping
+from functools import partial
+from typing import TYPE_CHECKING, Any
+
+from ref3d.arrays import Array
+from ref3d.tensor.autograd import summed
+
+if TYPE_CHECKING:
+    from ref3d.tensor.tensor import ParallelTensor
+
+
+def trace_op(
+    name: str, began: float, operands: Mapping[str, ParallelTensor], y: ParallelTensor
+) -> None:
+    mesh, recorder, incoming = y.mesh, y.mesh._recorder, summed(y._sharding)
+    assert recorder is not None
+    record = partial(recorder.add, name=name, lines=recorder.lines())  # backward shows these too
+    before = [x._described(role) for role, x in operands.items()]
+    record("op", began=began, operands=before, result=y._described("result"))
+
+    def traced(
+        function: Callable[..., Array], edge: Any, about: str, g: Array, saved: Any
+    ) -> Array:
+        began, grad = time.time(), function(g, saved)
+        if recorder:
+            given = mesh._describe("gradient of the result", g, incoming)
+            found = mesh._describe(f"gradient of {about}", grad, edge().sharding)
+            record("gradient", began=began, about=about, operands=[given], result=found)
+        return grad
+
+    differentiable = [x.name or role for role, x in operands.items() if x.requires_grad]
+    for edge, about in zip(getattr(y._origin, "edges", ()), differentiable):
+        # Weakly, or the edge would keep itself, and so its saved arrays, alive.
+        edge.function = partial(traced, edge.function, weakref.ref(edge), about)
