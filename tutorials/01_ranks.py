@@ -43,15 +43,15 @@ print("Every rank should end with", total)
 # %% [markdown]
 # ## First try: rank 0 does it all
 #
-# Everyone sends to rank 0, which adds up and sends the sum back. `comm.stats()` counts what a
-# rank has sent. Each array is 24 bytes.
+# Everyone sends to rank 0, which adds up and sends the sum back. `comm.stats()` counts what a rank
+# has sent so far. Each array is 24 bytes.
 
 # %%
 lesson.step()
 
 
 def bytes_sent(comm):
-    return sum(comm.stats().bytes_sent.values())
+    return comm.stats().bytes_sent.total()
 
 
 def through_rank_0(comm, x):
@@ -80,7 +80,8 @@ assert all(np.array_equal(x, total) for x, _ in results)
 # the work, stand the ranks in a ring. Each sends to its right and receives from its left.
 #
 # The obvious code fails. `send` waits until its `recv` begins, and every rank is sending. A real
-# cluster would hang. ref3d says who waits for whom:
+# cluster would hang. ref3d says who waits for whom (`world` is its name for all the ranks
+# together):
 
 # %%
 lesson.step()
@@ -104,8 +105,9 @@ except ref3d.DeadlockError as error:
 # %% [markdown]
 # ## The ring, hop by hop
 #
-# The cure is `sendrecv`, which does both at once. Now cut each array into n pieces, one for each
-# of the n ranks. Here a piece is one number. In each hop, every rank passes one piece to its right.
+# The cure is `sendrecv(x, dst, src)`, which sends to `dst` and receives from `src` at once. Now
+# cut each array into n pieces, one for each of the n ranks. Here a piece is one number. In each
+# hop, every rank passes one piece to its right.
 #
 # - On the first lap, the receiver **adds** the piece to its own, and passes that on next. After
 #   n − 1 hops, rank r has the finished piece r. This is a **reduce-scatter**.

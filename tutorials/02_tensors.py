@@ -62,9 +62,10 @@ for cut in results[0]:
 # - `Replicate()`: each rank has a copy.
 # - `Partial()`: each rank has one term of a sum that is still to be taken.
 #
-# A `Mesh` arranges the ranks in a grid with named **axes**, and a tensor has one placement on
-# each axis. Tensors have dims, and meshes have axes. Here four ranks make a 2 × 2 mesh. The axis
-# `dp` cuts the rows of X, and `tp` cuts its columns. Later lessons explain those names.
+# A `Mesh` arranges the ranks in a grid with named **axes**, and a tensor has one placement on each
+# axis. Tensors have dims, and meshes have axes. Here four ranks make a 2 × 2 mesh. The axis `dp`
+# cuts the rows of X, and `tp` cuts its columns. Later lessons explain those names. **Dense** means
+# whole and uncut: `from_dense` cuts an array up, and `to_dense` puts it back together.
 
 # %%
 lesson.step()
@@ -86,7 +87,8 @@ print(f"\n{results[0][-1]}")  # every rank made the same drawing
 # ## The library's product
 #
 # Here are the same three cuts. Every rank writes `x @ w`, and the placements of the operands
-# decide that of the result. `explicit()` raises if an op would send an operand, so these are free.
+# decide that of the result. Inside `explicit()`, an operation (an op) that would have to send an
+# operand raises an error. None does here, so these are free.
 
 # %%
 lesson.step()
@@ -115,7 +117,8 @@ assert placements == [Shard(0), Shard(1), Partial()]
 #
 # `narrow(dim, start, length)` takes a range of the **global** tensor. Each rank keeps whatever it
 # has of that range, so the shards may become uneven, or even empty. A transpose turns each shard
-# where it lies, and so `Shard(0)` becomes `Shard(1)`. Here X starts with two rows on each rank.
+# where it lies, and so `Shard(0)` becomes `Shard(1)`. Here X starts with two rows on each rank,
+# and `narrow(0, 1, 3)` is `X[1:4]`.
 
 # %%
 lesson.step()
@@ -124,7 +127,7 @@ lesson.step()
 def views(comm):
     x = ParallelTensor.from_dense(X, Mesh(comm, tp=2), {"tp": Shard(0)}, name="X")
     made = {"x.narrow(0, 1, 3)": x.narrow(0, 1, 3), "x.transpose(0, 1)": x.transpose(0, 1)}
-    assert sum(comm.stats().bytes_sent.values()) == 0
+    assert comm.stats().bytes_sent.total() == 0
     for view, dense in zip(made.values(), [X[1:4], X.T]):
         assert np.array_equal(view.to_dense(), dense)
     return {name: view.draw() for name, view in made.items()}
@@ -139,7 +142,7 @@ for name, drawing in lesson.launch("Narrow and transpose", views, 2)[0].items():
 # `redistribute` changes the placement and keeps the value. Each change is a collective from
 # lesson 1, or nothing at all. Outside `explicit()`, an op redistributes by itself if it must:
 #
-# - A softmax needs its whole dim on one rank.
+# - `softmax(dim)` gathers that dim, if it is cut.
 # - A term can be scaled, but it can't go through `relu`: relu(a + b) is not relu(a) + relu(b).
 #
 # The table counts what rank 0 really sends. The tensor is 4 × 4, which is 128 bytes.

@@ -40,10 +40,12 @@ print("dense gradient:", dense)
 # ## By hand, wrongly and rightly
 #
 # Rank 0 takes three rows, and rank 1 takes two. It is tempting to take the mean on each rank, and
-# then average the ranks. But that gives rank 1's two rows as much say as rank 0's three.
+# then average the ranks, with `all_reduce(x, "avg")`. (It also takes "max" and "min".) But that
+# gives rank 1's two rows as much say as rank 0's three.
 #
 # **A mean of means is not the mean.** Add up the sums, and divide by the size of the whole batch.
-# Even shards hide this fault. It comes back when the last batch is short, or padding is ignored.
+# Shards of equal size hide this fault. It shows when the last batch is short, or when some rows
+# are only padding and don't count.
 
 # %%
 lesson.step()
@@ -95,8 +97,12 @@ for rank, (gradient, calls) in enumerate(lesson.launch("Two micro-batches", accu
 # ## With tensors
 #
 # In the words of lesson 2, the batch is `Shard(0)` and the weight is `Replicate()`. Nothing else
-# needs saying. `mean` divides by the global count. Backward sums over the sharded rows, so the
-# gradient is `Partial()`, and the all-reduce is only its move to `Replicate()`.
+# needs saying, since tensors have **autograd**: `loss.backward()` backpropagates, and fills
+# `.grad` of each tensor made with `requires_grad=True`.
+#
+# `mean` divides by the global count, so the terms below are the sums from before, over 5. Backward
+# sums over the sharded rows, so the gradient is `Partial()`, and the all-reduce is only its move
+# to `Replicate()`.
 
 # %%
 lesson.step()
@@ -109,7 +115,7 @@ def with_tensors(comm):
     w = ParallelTensor.from_dense(W, mesh, requires_grad=True, name="w")
     ((x @ w - y) ** 2).mean().backward()
     assert w.grad.placements == {"dp": Partial()}
-    assert sum(comm.stats().bytes_sent.values()) == 0
+    assert comm.stats().bytes_sent.total() == 0
     summed = w.grad.redistribute({"dp": Replicate()})
     return w.grad.draw(), summed.draw(), summed.to_dense()
 
@@ -121,12 +127,14 @@ assert np.allclose(gradient, dense)
 # %% [markdown]
 # ## With the trainer
 #
-# A `Trainer` does all of this, as a `Layout` tells it. Every rank passes the whole batch, and the
-# trainer shares it out. We train a layer of 60 weights on 13 rows, so no cut is even.
+# A `Trainer` does all of this, given a function that makes the layers, and a loss. A `Layout` says
+# how to share out the work, and `Layout()` is the dense run. Every rank passes the whole batch,
+# and the trainer shares it out. We train a layer of 60 weights on 13 rows, so no cut is even.
 #
 # The losses agree under every layout. Look at the cost too. An all-reduce of the gradient sends
-# 2S(n − 1)/n bytes, where S is the size of the **weights**: 480 bytes here. Neither the rows nor
-# the micro-batches change that, so a larger batch means more work for the same traffic.
+# 2S(n − 1)/n bytes, where S is the size of the **weights**, 480 bytes here. That makes 480 on 2
+# ranks, and 720 on 4. Neither the rows nor the micro-batches change that, so a larger batch means
+# more work for the same traffic.
 
 # %%
 lesson.step()
@@ -137,7 +145,7 @@ inputs, targets, weight = (rng.normal(size=shape) for shape in [(13, 10), (13, 6
 def train(comm, layout):
     trainer = Trainer(
         comm,
-        lambda mesh: [nn.ColumnParallelLinear.from_dense(weight, mesh)],  # plain, since tp is 1
+        lambda mesh: [nn.ColumnParallelLinear.from_dense(weight, mesh)],  # here just x @ weight.T
         lambda outputs, targets: ((outputs - targets) ** 2).mean(),
         layout=layout,
         optimizer=SGD(lr=0.5),

@@ -18,8 +18,9 @@ from ref3d import Mesh, ParallelTensor, nn
 # %% [markdown]
 # ## The dense pair
 #
-# The pair is `y = relu(x @ A) @ B`. It takes two rows from width 2 to 4 hidden features, and back.
-# `G` stands for the gradient that later layers send back to `y`.
+# The pair is `y = relu(x @ A) @ B`. Here `x` has two rows of width 2. A widens each row to 4
+# hidden features, and B narrows it back to 2. `G` stands for the gradient that later layers send
+# back to `y`.
 
 # %%
 lesson.step()
@@ -41,11 +42,15 @@ print("dx    ", dX.tolist())
 #
 # Lesson 2 gave two ways to cut a weight. Which suits A?
 #
-# Cut by rows, A gives terms of a sum, and `relu` can't work on terms. Cut by **columns**, it
-# gives each rank some hidden features, complete. `relu` works on those where they lie.
+# Cut by rows, A gives terms of a sum, and `relu` can't work on terms. Cut by **columns**, as a
+# *column layer*, it gives each rank some hidden features, complete. `relu` works on those where
+# they lie.
 #
-# Those features are B's inner dim, so cut B by **rows** to match. Each rank then has one term of
-# `y`, and one all-reduce ends the pair. No rank ever holds all the hidden features.
+# Those features are B's inner dim, so cut B by **rows** to match, as a *row layer*. Each rank then
+# has one term of `y`, and one all-reduce ends the pair. No rank ever holds all the hidden
+# features.
+#
+# Comments give shapes: `[rows hidden/tp]` has two dims, and the second is sharded on `tp`.
 
 # %%
 lesson.step()
@@ -140,13 +145,14 @@ for (name, (placement, values)), dense in zip(found.items(), [X, H, Y, dX, dA.T,
 # %% [markdown]
 # ## What it costs
 #
-# `nn.MLP` is this pair with biases and GELU. The row layer adds its bias after the all-reduce, or
-# else it would count once for each rank.
+# `nn.MLP` is this pair with biases, and with GELU, a smooth `relu`. The row layer adds its bias
+# after the all-reduce, or else it would count once for each rank.
 #
-# Each rank holds about 1/n of the weights. Each all-reduce is of **activations**, rows × width, so
-# it grows with the batch and not with the hidden size. Data parallelism was the other way round.
-# These all-reduces also come in every layer, and the next layer must wait for them. That is why
-# tensor parallelism usually stays inside one machine, where the links are fastest.
+# Each rank holds about 1/n of the weights. Each all-reduce is of **activations**, the values that
+# pass between layers. Here those are rows × width, so the cost grows with the batch, not the
+# hidden size. Data parallelism was the other way round. These all-reduces also come in every
+# layer, and the next layer must wait for them. That is why tensor parallelism usually stays inside
+# one machine, where the links are fastest.
 
 # %%
 lesson.step()

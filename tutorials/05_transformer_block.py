@@ -1,9 +1,13 @@
 # %% [markdown]
 # # Lesson 5: A whole transformer block
 #
-# Lesson 4 cut the MLP. A transformer also has attention, a table with a row for each token of
-# its vocabulary, and norms. Whatever we leave whole, every rank must store and compute. This
-# lesson finds a dim to cut in each: the heads, the vocabulary and the sequence.
+# A transformer reads a *sequence* of tokens, each an id from its *vocabulary*. A table turns each
+# id into a row of numbers, its *embedding*. Blocks then work on those rows, and at the end each
+# token gets a score, or *logit*, for every id that could come next.
+#
+# Lesson 4 cut a block's MLP. A block also has attention, and *norms*, which rescale each row.
+# Whatever we leave whole, every rank must store and compute. This lesson finds a dim to cut in
+# each: the heads, the vocabulary and the sequence.
 
 # %%
 import lesson
@@ -16,9 +20,13 @@ from ref3d import Mesh, ParallelTensor, Replicate, Shard, nn
 # %% [markdown]
 # ## Attention: cut the heads
 #
-# A head makes its own queries, keys and values, and never looks at another head. So attention is
-# the pair from lesson 4, with a head in place of `relu`. The first projection is a column layer,
-# the output projection is a row layer, and one all-reduce ends it.
+# Attention lets tokens look at each other, through several *heads*. In a head, each token makes
+# three vectors of length d: a query, a key and a value. Its output is a weighted mean of its own
+# and earlier tokens' values, where a key that matches its query weighs more.
+#
+# A head never looks at another head. So attention is the pair from lesson 4, with a head in place
+# of `relu`. `QKV`, which makes the three vectors, is a column layer. `OUT`, which mixes the heads'
+# outputs, is a row layer, and one all-reduce ends it.
 #
 # Each rank needs **whole** heads. The weight is stored as (heads, 3, ...) for that reason. Had we
 # laid out all queries, then all keys, then all values, a cut would part queries from their keys.
@@ -54,9 +62,9 @@ for rank, (term, y) in enumerate(lesson.launch("One head on each rank", one_head
 # gives zeros for the rest. That makes terms, and an all-reduce sums them.
 #
 # At the far end, the same table is a column layer, so each rank has the logits of its own ids.
-# Gathering them would send some 50,000 numbers for each token of a real model. But the loss is
-# log Σ exp(z − m) − (z[target] − m), for logits z whose maximum is m. That takes only **three
-# numbers for each token**: the maximum, the sum and the target's logit.
+# Gathering them would send some 50,000 numbers for each token of a real model. But the
+# cross-entropy loss is log Σ exp(z − m) − (z[target] − m), for logits z whose maximum is m. That
+# takes only **three numbers for each token**: the maximum, the sum and the target's logit.
 
 # %%
 lesson.step()
@@ -86,8 +94,9 @@ for rank, (own_ids, term, loss) in enumerate(lesson.launch("A cut vocabulary", v
 # %% [markdown]
 # ## Between the layers: cut the sequence
 #
-# After an all-reduce, every rank holds the same activations, and repeats the same residual sum
-# and norm. Those treat each token alone, so the ranks could share out the tokens.
+# After an all-reduce, every rank holds the same activations, and repeats the same work: it adds
+# the layer's input to its output (the *residual* sum), and takes a norm. Those treat each token
+# alone, so the ranks could share out the tokens.
 #
 # Recall from lesson 1 that an all-reduce is a reduce-scatter and then an all-gather. So stop
 # halfway, do that work on your own tokens, and gather afterwards. This is **sequence parallelism**
@@ -121,9 +130,9 @@ assert sent["all_reduce"] == sent["reduce_scatter"] + sent["all_gather"]
 # given, so to turn on sequence parallelism we only shard the ids. `x` is [batch seq width].
 #
 # We check the loss and every gradient against dense, and count the block's forward collectives.
-# Backward mirrors them, and the mirror of an all-gather is a reduce-scatter. One thing is new. When
-# ranks see different tokens, a norm's gradient is `Partial()`, as in data parallelism. Forgetting
-# to sum it is a classic fault.
+# Backward mirrors them, and the mirror of an all-gather is a reduce-scatter. One thing is new.
+# When ranks see different tokens, the gradient of a norm's learned weights is `Partial()`, as in
+# data parallelism. Forgetting to sum it is a classic fault.
 
 # %%
 lesson.step()
@@ -155,7 +164,7 @@ def model(comm, placement):
     facts = {
         "a rank's x": x.local.shape,
         "collectives": ", ".join(f"{n} × {call}" for (call, _), n in cost.calls.items()),
-        "bytes sent": sum(cost.bytes_sent.values()),
+        "bytes sent": cost.bytes_sent.total(),
         "a norm's gradient": block.norm_1.weight.grad.placements["tp"],
     }
     return loss.to_dense(), gradients, facts
@@ -182,7 +191,7 @@ for title, placement in [("Tensor parallel", Replicate()), ("Sequence parallel",
 # To write text, a model picks the id with the largest logit. Here `logits` is this rank's part,
 # `[tokens, vocab/tp]`, and its first column is the id `first_id`. Mend `my_argmax`, so that every
 # rank returns each token's best id in the whole vocabulary. Of ids that tie, take the lowest, as
-# NumPy does. Send only a few numbers for each token.
+# NumPy does. Send only a few numbers for each token. `all_reduce` takes "min" as well as "max".
 
 # %%
 lesson.step()

@@ -1,9 +1,9 @@
 # %% [markdown]
 # # 6. Pipelines, from GPipe to zero bubble
 #
-# Tensor parallelism talks inside every layer, so it needs fast links. A deep model can be cut
-# more cheaply: give each rank a run of consecutive layers, called a *stage*. Only activations
-# cross the cuts, and their gradients on the way back.
+# Tensor parallelism (lesson 4) talks inside every layer, so it needs fast links. A deep model can
+# be cut more cheaply: give each rank a run of consecutive layers, called a *stage*. Only
+# activations cross the cuts, and their gradients on the way back.
 #
 # But stage 1 cannot start until stage 0 is done. With p stages, one rank works and p − 1 wait.
 # This lesson is about getting that time back.
@@ -27,8 +27,12 @@ from ref3d.training import SGD, Layout, Trainer
 # Cut the batch into *micro-batches*, so that stage 0 can start the second while stage 1 works on
 # the first. `F2` is the forward of micro-batch 2, and `B2` is its backward.
 #
-# A *schedule* lists each rank's actions. GPipe's is all forwards, then all backwards. 1F1B starts
-# each backward as early as it can. Both give the dense gradient. Watch what each rank must hold.
+# A *schedule* lists each rank's actions. GPipe's is all forwards, then all backwards. 1F1B (one
+# forward, one backward) starts each backward as early as it can. Both give the dense gradient.
+# Watch what each rank must hold.
+#
+# In 1F1B two neighbours may both be sending, which would deadlock as in lesson 1. `isend` starts a
+# send and returns at once, with a handle to `wait` on later.
 
 # %%
 lesson.step()
@@ -102,8 +106,11 @@ for name in ("gpipe", "1f1b"):
 #
 # The bubble is the time to fill and drain the pipeline, so shorter stages make a shorter bubble.
 # Give each rank v = 2 half-size stages, its *chunks*, and send each micro-batch round the ranks
-# twice. The idle time halves. But there are 5 cuts to send across, where there were 2. Small
-# letters are the second chunk, and a long timeline wraps.
+# twice. The idle time halves. But there are 5 cuts to send across, where there were 2.
+#
+# Small letters are the second chunk, and a long timeline wraps. A chunk's action takes half the
+# time, so this drawing is stretched to twice the scale. What a chunk holds counts as half a
+# micro-batch.
 
 # %%
 lesson.step()
@@ -121,8 +128,8 @@ assert interleaved.idle[0] == simulate(make_schedule("1f1b", p, m)).idle[0] / 2
 # Try a factor of 1. With free messages, it is as fast, and holds less. But each gradient is then
 # needed at the very moment that it is computed. Real messages take time, so ranks wait in every
 # round, and the waits add up. With 2, each rank is one more forward ahead of the next, and runs
-# that forward while the gradient travels. Interleaving has more messages and shorter actions,
-# so it pays memory for this slack.
+# that forward while the gradient travels. Interleaving has more messages and shorter actions, so
+# it pays memory for this slack. In `simulate`, `delay` is the time that each message takes.
 
 # %%
 lesson.step()
@@ -138,22 +145,13 @@ def with_warm_up(factor, p, m, v=2):
     return Schedule(ranks)
 
 
-def end_time(schedule, delay):
-    """As `simulate` does for two chunks, but each message takes `delay`."""
-    ends, clocks = {}, [0] * len(schedule.ranks)
-    for rank, action in schedule.in_order():
-        arrivals = [ends[a] + delay * (a.stage != action.stage) for a in schedule.needs(action)]
-        start = max([clocks[rank], *arrivals])
-        clocks[rank] = ends[action] = start + (0.5 if action.kind == "F" else 1)
-    return max(clocks)
-
-
 assert with_warm_up(2, 4, 32) == make_schedule("interleaved", 4, 32)
 print("4 ranks, 32 micro-batches\nfactor  holds  ends, with free messages  with 0.25 a message")
 for factor in (1, 2):
     schedule = with_warm_up(factor, 4, 32)
     holds = max(simulate(schedule).peak_activations)
-    print(f"{factor:6}  {holds:5}  {end_time(schedule, 0):24}  {end_time(schedule, 0.25):19}")
+    free, delayed = (simulate(schedule, delay=delay).makespan for delay in (0, 0.25))
+    print(f"{factor:6}  {holds:5}  {free:24}  {delayed:19}")
 
 # %% [markdown]
 # ## Zero bubble
@@ -163,7 +161,7 @@ for factor in (1, 2):
 # weight's. Each takes 1 unit, and a W can be put off to fill a gap.
 #
 # `zb-h1` does that to 1F1B. `zb-v` also lays two chunks down the ranks and back up, so that rank 0
-# has both the first stage and the last. Once a rank starts, it never waits.
+# has both the first stage and the last. In `zb-v`, once a rank starts, it never waits.
 
 # %%
 lesson.step()
@@ -176,7 +174,8 @@ for spans in show("zb-v", make_schedule("zb-v", p, m)).spans:
 #
 # A `Trainer` deals a list of layers out to the stages, and derives the messages from the schedule.
 # Here are four layers on two ranks, with four micro-batches. Each of those sends one activation
-# over each cut, and one gradient back: 16 bytes each, however many weights there are.
+# over each cut, and one gradient back: 16 bytes each, however many weights there are. The layout
+# calls the pipeline's axis `pp`.
 
 # %%
 lesson.step()
@@ -199,7 +198,7 @@ for name in ("1f1b", "interleaved", "zb-v"):
     assert all(np.allclose(weights[key], dense[key]) for key in dense)
     cuts = sum(a != b for a, b in pairwise(layout.make_schedule().owners))
     assert sent["send", "pp"] == cuts * 4 * 16
-    print(f"{name:12} dense weights; cuts: {cuts}; rank 0 sent {sent['send', 'pp']} bytes")
+    print(f"{name:12} matches dense; cuts: {cuts}; rank 0 sent {sent['send', 'pp']} bytes")
 
 # %% [markdown]
 # **Read next:** `ref3d/pipeline/schedules.py`, where each schedule is a few lines, and then

@@ -1,9 +1,10 @@
 # %% [markdown]
 # # 7. Memory: ZeRO, recomputation and mixed precision
 #
-# Training with AdamW takes 16 bytes a parameter: 4 for the weight, 4 for its gradient, and 8 for
-# the optimizer's two averages. For 7 billion parameters that is 112 GB, before any activation.
-# Data parallelism does not help, since each replica holds all of it.
+# Training in float32 with AdamW, the usual optimizer, takes 16 bytes a parameter: 4 for the
+# weight, 4 for its gradient, and 8 for the optimizer's two averages. For 7 billion parameters that
+# is 112 GB, before any activation. Data parallelism does not help, since each replica holds all of
+# it.
 #
 # Here are three ways to hold less. They pay in messages, in arithmetic and in rounding.
 
@@ -21,7 +22,7 @@ from ref3d.training import Layout, Trainer
 # ## ZeRO by hand
 #
 # After the all-reduce, every replica makes the very same update. That is wasted work, on wasted
-# copies of the optimizer's state.
+# copies of the optimizer's state. ZeRO, the Zero Redundancy Optimizer, drops the copies.
 #
 # An all-reduce is a reduce-scatter and then an all-gather. So put the update *between* them. Each
 # rank updates only its own part of the weights, and needs only that part's state. Here the state
@@ -59,15 +60,21 @@ for title, program in [("Replicated state", replicated), ("ZeRO 1 by hand", zero
 # %% [markdown]
 # ## ZeRO in the library
 #
-# The same weights and the same traffic, for half the state. That is ZeRO 1. Two more stages follow.
+# The same weights and the same traffic, for half the state. That is ZeRO 1. Two more levels
+# follow, and level 0 is plain data parallelism.
 #
 # - **ZeRO 2** keeps only the rank's part of the gradient too. So it must reduce-scatter after
 #   every micro-batch.
 # - **ZeRO 3** keeps only the rank's part of the weights. It gathers a layer for its forward, frees
 #   it, and gathers it again for its backward.
 #
-# Here is a small GPT on 4 replicas, with 2 micro-batches each. The table shows rank 0's bytes per
-# parameter: what it holds, and what it sends in a step.
+# Here is a small GPT, the transformer of lesson 5, on 4 replicas, with 2 micro-batches each. The
+# table shows rank 0's bytes per parameter: what it holds, and what it sends in a step.
+#
+# On 4 ranks, a reduce-scatter or an all-gather sends 3/4 of a parameter's 4 bytes, which is 3.
+# Levels 0 and 1 make one of each, for 6. ZeRO 2 scatters twice and gathers once, for 9. ZeRO 3
+# makes three calls for each micro-batch, for 18. It sends a little more here, since the model uses
+# its token table at both ends.
 
 # %%
 lesson.step()
@@ -130,8 +137,9 @@ print(calls)
 # the batch and the sequence. But a layer can keep only its input, and run its forward again when
 # backward reaches it.
 #
-# There is one trap. The second forward must draw the *same* dropout mask, or you get the gradient
-# of some other function. So make the mask from a key, and not from a running generator.
+# There is one trap. *Dropout* zeroes a random set of activations, given by a mask. The second
+# forward must draw the *same* dropout mask, or you get the gradient of some other function. So
+# seed the mask with a fixed number, its *key*, and don't draw it from a running generator.
 
 # %%
 lesson.step()
@@ -212,7 +220,7 @@ for dtype, zero in [("float32", 0), ("float16", 0), ("float16", 1)]:
     assert np.allclose(losses, dense_losses, rtol=1e-3)  # close, but rounding now shows
     label = f"{dtype} Z{zero}"
     print(f"{label:11}{model_state(stats.memory)}{stats.memory.peak_activations:13,}")
-print("Z is the ZeRO stage. Activations are in bytes, and the rest in bytes per parameter.")
+print("Z is the ZeRO level. Activations are in bytes, and the rest in bytes per parameter.")
 
 # %% [markdown]
 # **Read next:** `ref3d/training/zero.py`, and then `ref3d/training/precision.py`.

@@ -25,8 +25,8 @@ from ref3d.training import SGD, Layout, Trainer
 # which stage it runs (`pp`), and which shard of that stage it holds (`tp`).
 #
 # Its group on an axis is the ranks that share its *other two* coordinates. `comm.split` makes such
-# a group from the ranks that pass the same number. `Mesh(comm, dp=2, pp=2, tp=2)` makes the same
-# three groups.
+# a group from the ranks that pass the same number. A group works like `comm`, and numbers its own
+# ranks from 0. `Mesh(comm, dp=2, pp=2, tp=2)` makes the same three groups.
 
 # %%
 lesson.step()
@@ -99,6 +99,9 @@ for rank, (da, db) in enumerate(lesson.launch("A 3D step by hand", step_by_hand,
 #
 # Now a real, tiny GPT. The program is the same for one rank and for eight. Only the `Layout`
 # changes, and it does not change the result.
+#
+# `clip=0.1` *clips* the gradient. If its norm, the root of the sum of all its squares, is over
+# 0.1, the whole gradient is scaled down to that norm.
 
 # %%
 lesson.step()
@@ -129,11 +132,13 @@ assert np.allclose([result.loss, result.grad_norm], [dense.loss, dense.grad_norm
 # Here is what rank 0 sent in that step. The axes behave very differently.
 #
 # - `tp` talks in every layer of every micro-batch, and the rank waits each time. That is why it is
-#   the last axis: neighbouring ranks share a machine.
+#   the last axis: its groups are neighbouring ranks, which share a machine.
 # - `pp` sends one activation per micro-batch. It also sums the gradient of the token table, which
 #   the first stage and the last both use.
-# - `dp` sums the rank's gradients once a step, in a few buckets, while backward still runs.
-# - `world` sums two numbers, the loss and the squared norm, so that all ranks clip alike.
+# - `dp` sums the rank's gradients once a step, in a few bundles called *buckets*, while backward
+#   still runs.
+# - `world`, the group of all ranks, sums two numbers, the loss and the squared norm, so that all
+#   ranks clip alike.
 
 # %%
 lesson.step()
@@ -146,9 +151,10 @@ print(f"\nRank 0 holds {stats.memory.weights} of {dense_stats.memory.weights} by
 # %% [markdown]
 # ## Everything at once
 #
-# Many faults need two features to meet, such as tied weights and ZeRO. A matching loss can miss
-# them. `assert_trains_like_dense` also compares every gradient, weight and optimizer state, on
-# every rank. Use SGD as well as AdamW, which hides a gradient that is off by a constant factor.
+# Many faults need two features to meet, such as ZeRO and a table that two stages share. A matching
+# loss can miss them. `assert_trains_like_dense` also compares every gradient, weight and optimizer
+# state, on every rank. We use SGD here. AdamW divides by the gradient's size, so its steps hide a
+# gradient that is off by a constant factor.
 
 # %%
 lesson.step()

@@ -5,7 +5,8 @@
 # falls. Luckily one property covers it all: **the layout must not change the result**.
 #
 # The hard part is to pick inputs that can show a difference. This lesson has Hypothesis pick them
-# (`pip install hypothesis`).
+# (`pip install hypothesis`). It is a library that runs a test on many inputs of its own choosing,
+# from the ranges in `@given`.
 
 # %%
 import lesson
@@ -96,8 +97,9 @@ print("The mended layer passes.")
 # ## The same layer in the library
 #
 # A `ParallelTensor` knows its global shape, so `mean` is right as it stands. Backward comes for
-# free, so add a learned gain. `sharded_arrays` draws a mesh and placements too: uneven shards,
-# empty shards and pending sums. The check covers the output, every gradient and every replica.
+# free, so add a learned *gain*, a factor for each column. `sharded_arrays` draws a mesh and
+# placements too: uneven shards, empty shards and `Partial()` terms. The check covers the output,
+# every gradient and every replica.
 #
 # Start the gain at random values. Ones and zeros hide faults.
 

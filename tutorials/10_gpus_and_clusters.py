@@ -16,7 +16,6 @@ from checkers import lesson_10
 
 import ref3d
 from ref3d import Mesh, nn
-from ref3d.errors import UnavailableError
 from ref3d.models import GPT, GPTConfig
 from ref3d.training import SGD, Layout, Trainer
 
@@ -28,7 +27,7 @@ from ref3d.training import SGD, Layout, Trainer
 #
 # 1. Move data to the device once, with `xp.asarray`.
 # 2. Take functions from `xp`, and never mix in a NumPy array.
-# 3. Read values seldom. `tolist()`, `item()` and `to_dense()` make the host wait for the GPU.
+# 3. Read values seldom. `tolist()`, `item()` and `to_dense()` make Python wait for the GPU.
 
 # %%
 lesson.step()
@@ -50,9 +49,10 @@ for rank, (library, y) in enumerate(lesson.launch("Portable code", row_parallel,
 # %% [markdown]
 # ## What carries the messages
 #
-# That is the *backend*. `shm` and `threads` use one machine's memory. `nccl` sends from GPU to
-# GPU, and `mpi` from machine to machine. Here one training program tries each that `launch` can
-# start alone. What this machine lacks gives an error that says so. Nothing falls back to the CPU.
+# That is the *backend*. `shm` (processes with shared memory) and `threads` stay on one machine.
+# `nccl` sends from GPU to GPU, and `mpi` from machine to machine. Here one training program tries
+# each that `launch` can start alone. What this machine lacks gives an error that says so. Nothing
+# falls back to the CPU.
 
 # %%
 lesson.step()
@@ -81,7 +81,9 @@ print(f"{'dense':16} loss {dense:.12f}")
 for backend, device in [("threads", "cpu"), ("shm", "cpu"), ("shm", "cuda"), ("nccl", "cuda")]:
     try:
         loss, _ = run(Layout(tp=2), backend, device)
-    except UnavailableError as error:
+    except ref3d.Ref3dError as error:
+        if device == "cpu":  # only the GPU may be missing
+            raise
         print(error)
     else:
         assert np.isclose(loss, dense, rtol=1e-9)
@@ -152,9 +154,10 @@ print(f"\n{layout} gives the dense loss too.")
 # mpiexec -hosts a,b -ppn 4 -n 8 ref3d train --backend mpi --tp 2 --pp 2 --dp 2
 # ```
 #
-# Under `mpiexec`, every process runs your whole script, and `launch` runs that process's one
-# rank. So the world size must equal `-n`, and each machine needs the same files and environment.
-# The `mpi` backend has run on one machine, and once across a virtual network inside it.
+# `mpiexec` starts `-n` processes on the machines that you name. Every process runs your whole
+# script, and `launch` runs that process's one rank. So the number of ranks must equal `-n`, and
+# each machine needs the same files and environment. The `mpi` backend has run on one machine, and
+# once across a virtual network inside it.
 #
 # **Read next:** `docs/backends.md`, and then `ref3d/comm/nccl.py` and `ref3d/comm/mpi.py`.
 #

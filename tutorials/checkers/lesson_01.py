@@ -18,7 +18,7 @@ def check(answer):
         for rank, (received, stats) in enumerate(results):
             check_calls(stats)
             check_pieces(received, rank, size)
-        sent = max(sum(stats.bytes_sent.values()) for _, stats in results)
+        sent = max(stats.bytes_sent.total() for _, stats in results)
         if sent > (enough := (size - 1) * piece(0, 0).nbytes):
             raise Wrong(
                 f"the pieces are right, but on {size} ranks one rank sent {sent} bytes, and "

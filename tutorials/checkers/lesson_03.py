@@ -73,7 +73,7 @@ def check_cost(stats):
             f"the gradient is right, but a rank made {calls} calls. Add up the micro-batches on "
             "each rank first, and communicate after the last one."
         )
-    if (sent := sum(stats.bytes_sent.values())) > 4 * W.nbytes:
+    if (sent := stats.bytes_sent.total()) > 4 * W.nbytes:
         raise Wrong(
             f"the gradient is right, but a rank sent {sent} bytes for a weight of {W.nbytes}. "
             "Leave the rows where they are, and send only a gradient and a count."

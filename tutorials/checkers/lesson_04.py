@@ -79,7 +79,7 @@ def check_input(dx, local, rank):
 
 
 def check_cost(stats, enough):
-    calls, sent = sum(stats.calls.values()), sum(stats.bytes_sent.values())
+    calls, sent = sum(stats.calls.values()), stats.bytes_sent.total()
     if calls > 1 or sent > enough:
         raise Wrong(
             f"the gradients are right, but a rank sent {sent} bytes in {calls} call(s), where one "

@@ -31,7 +31,7 @@ def check(answer):
 
 def run(comm, answer, logits):
     own = OWN_IDS[comm.rank]
-    return answer(comm, logits[:, own], int(own[0])), sum(comm.stats().bytes_sent.values())
+    return answer(comm, logits[:, own], int(own[0])), comm.stats().bytes_sent.total()
 
 
 def check_ids(ids, logits, has_ties):
