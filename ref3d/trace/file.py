@@ -53,19 +53,23 @@ def write(path: Path, ranks: Sequence[RankTrace]) -> None:
             sources.setdefault(name, {}).update(lines)
         title = f"rank {rank}" + " (cut short)" * own.cut
         events.append({"name": "process_name", "ph": "M", "pid": rank, "args": {"name": title}})
+        track = (rank + 1) * 10_000  # Perfetto takes a thread number to be unique across ranks
         lanes: list[int] = []  # calls overlap, and a track's events may only nest
         for event in own.events:
             start, end = (round((event["ts"] + d - origin) * 1e6) for d in (0, event["dur"]))
-            event = event | {"ts": start, "dur": end - start}
+            event = event | {"ts": start, "dur": end - start, "tid": track}
             if event["cat"] == "message":
                 lane = next((i for i, busy in enumerate(lanes) if busy <= start), len(lanes))
-                lanes[lane : lane + 1], event["tid"] = [end], 1 + lane
+                lanes[lane : lane + 1], event["tid"] = [end], track + 1 + lane
             elif event["cat"] == "memory":
                 event = {k: event[k] for k in ("name", "cat", "pid", "ts")} | {
                     "ph": "C",
                     "args": event["args"]["bytes"],
                 }
             events.append(event)
+        for lane, name in enumerate(["work"] + ["calls"] * len(lanes)):
+            where = {"pid": rank, "tid": track + lane}
+            events.append({"name": "thread_name", "ph": "M", **where, "args": {"name": name}})
     about = {"format": FORMAT, "version": VERSION, "ranks": len(ranks)}
     about |= {"cut": any(own.cut for own in ranks), "sources": sources}
     lines_ = ",\n".join(json.dumps(event, separators=(",", ":")) for event in events)
