@@ -1,5 +1,5 @@
 # %% [markdown]
-# # 6. Pipelines, from GPipe to zero bubble
+# # Lesson 6: Pipelines, from GPipe to zero bubble
 #
 # Tensor parallelism (lesson 4) talks inside every layer, so it needs fast links. A deep model can
 # be cut more cheaply: give each rank a run of consecutive layers, called a *stage*. Only

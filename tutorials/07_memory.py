@@ -1,5 +1,5 @@
 # %% [markdown]
-# # 7. Memory: ZeRO, recomputation and mixed precision
+# # Lesson 7: Memory: ZeRO, recomputation and mixed precision
 #
 # Training in float32 with AdamW, the usual optimizer, takes 16 bytes a parameter: 4 for the
 # weight, 4 for its gradient, and 8 for the optimizer's two averages. For 7 billion parameters that

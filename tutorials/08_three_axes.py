@@ -1,5 +1,5 @@
 # %% [markdown]
-# # 8. All three axes together
+# # Lesson 8: All three axes together
 #
 # Each kind of parallelism runs out. Tensor parallelism needs the fast links inside one machine.
 # A longer pipeline has a larger bubble. More replicas need a larger batch. So large runs use all

@@ -1,5 +1,5 @@
 # %% [markdown]
-# # 9. Test your own layer, then spot the bug
+# # Lesson 9: Test your own layer, then spot the bug
 #
 # Wrong parallel code seldom crashes. It trains a slightly different model, and the loss still
 # falls. Luckily one property covers it all: **the layout must not change the result**.

@@ -1,5 +1,5 @@
 # %% [markdown]
-# # 10. The same program on GPUs and on a cluster
+# # Lesson 10: The same program on GPUs and on a cluster
 #
 # So far the ranks have shared your machine. A real run has a GPU for each rank, on many machines.
 # Two things change: where the arrays live, and what carries the messages. The program does not.

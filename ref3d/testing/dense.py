@@ -252,6 +252,7 @@ class Judge:
             ]
             values.append(sum(float(p.sum()) for p in products))
             size = sum(float(abs(p).sum()) for p in products)
+        size += float(abs(x).sum()) / 100  # for a result whose terms cancel inside the reference
         change, sides = float((held.dense() * step).sum()), np.diff(values)
         slack = (
             1e-12 * size + 1e-5 * float(abs(held.dense() * step).sum()) + abs(sides[1] - sides[0])
