@@ -10,9 +10,10 @@ Each package imports only from those above it:
     backends   what a third party needs to add one
     tensor     Mesh, ParallelTensor and autograd
     nn         tensor-parallel layers
-    models     GPT
+    models     the transformer, and Hugging Face's names for its parts
     pipeline   schedules, and the executor that runs them
     training   optimizers, data parallelism and the training step
+    inference  saved models, and generating text with them
     testing    checks that sharded code equals dense code
     cli        the `ref3d` command
 """

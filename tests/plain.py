@@ -16,10 +16,11 @@ def gelu(x):
 
 
 def attention(qkv):
-    """[batch seq heads 3 d] to [batch seq heads d]."""
-    q, k, v = np.moveaxis(qkv, 3, 0)
-    odds = np.tril(np.exp(np.einsum("bqhd,bkhd->bhqk", q, k) / np.sqrt(q.shape[-1])))
-    return np.einsum("bhqk,bkhd->bqhd", odds / odds.sum(-1, keepdims=True), v)
+    """[batch seq kv_heads group+2 d] to [batch seq kv_heads group×d]."""
+    q, k, v = qkv[..., :-2, :], qkv[..., -2, :], qkv[..., -1, :]
+    odds = np.tril(np.exp(np.einsum("bqhgd,bkhd->bhgqk", q, k) / np.sqrt(q.shape[-1])))
+    mixed = np.einsum("bhgqk,bkhd->bqhgd", odds / odds.sum(-1, keepdims=True), v)
+    return mixed.reshape(*mixed.shape[:3], -1)
 
 
 def cross_entropy(logits, targets):

@@ -20,7 +20,7 @@ ORDER = [
     "nn",
     "models",
 ]
-ORDER += ["pipeline", "training", "testing", "cli"]
+ORDER += ["pipeline", "training", "inference", "testing", "cli"]
 PUBLIC = [
     "",
     ".backends",
@@ -29,6 +29,7 @@ PUBLIC = [
     ".models",
     ".pipeline",
     ".training",
+    ".inference",
     ".testing",
     ".testing.strategies",
 ]

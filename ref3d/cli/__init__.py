@@ -16,13 +16,15 @@ from collections.abc import Sequence
 from typing import NoReturn
 
 from ref3d import __version__
-from ref3d.cli import backends, schedule, train, verify, view
+from ref3d.cli import backends, export, generate, schedule, train, verify, view
 from ref3d.comm import mpi, registry
 from ref3d.errors import RankError, Ref3dError
 
 COMMANDS = {
     "train": train,
     "verify": verify,
+    "generate": generate,
+    "export": export,
     "schedule": schedule,
     "view": view,
     "backends": backends,
@@ -57,6 +59,10 @@ def main(argv: Sequence[str] | None = None) -> int:
     flags, rest = parser.parse_known_args(argv)
     if rest and (not hasattr(flags, "files") or any(word.startswith("-") for word in rest)):
         parser.error(f"unrecognized arguments: {' '.join(rest)}")
+    words = sys.argv[1:] if argv is None else argv
+    flags.given = {
+        word[2:].partition("=")[0].replace("-", "_") for word in words if word[:2] == "--"
+    }
     if rest:  # files on both sides of a flag
         flags.files += rest
     if isinstance(sys.stdout, io.TextIOWrapper):

@@ -6,21 +6,17 @@ import os
 from collections.abc import Callable
 from typing import Any
 
-from ref3d.cli.terminal import check_not_an_input
 from ref3d.comm.algorithms import ALGORITHMS
-from ref3d.comm.launch import check_world_size
-from ref3d.comm.registry import DEVICES, choose
+from ref3d.comm.registry import DEVICES
 from ref3d.errors import UsageError
 from ref3d.models.gpt import DTYPES, GPTConfig
 from ref3d.pipeline import Schedule
 from ref3d.pipeline.schedules import SCHEDULES
-from ref3d.trace.file import check_writable
-from ref3d.training import SGD, AdamW, Layout, WarmupCosine
+from ref3d.training import SGD, AdamW, Layout
 from ref3d.training.layout import RECOMPUTE, ZERO_STAGES
-from ref3d.training.run import Run
-from ref3d.training.text import VOCAB, read_lines
+from ref3d.training.text import read_lines
 
-OPTIMIZERS = {"adamw": AdamW, "sgd": SGD}
+OPTIMIZERS: dict[str, Any] = {"adamw": AdamW, "sgd": SGD}
 
 
 def at_least(least: float, kind: type = int) -> Callable[[str], Any]:
@@ -59,6 +55,14 @@ def add_pipeline_flags(add: Callable[..., None]) -> None:
     )
 
 
+def add_backend_flags(add: Callable[..., None]) -> None:
+    add("--algorithm", "direct", "of the collectives", choices=ALGORITHMS)
+    add("--node-size", None, "ranks in a node, for --algorithm hierarchical")
+    about = "shm, threads, mpi, nccl, or see `ref3d backends` (default: $REF3D_BACKEND, or shm)"
+    add("--backend", None, about, type=str, metavar="NAME")
+    add("--device", None, "(default: $REF3D_DEVICE, or cpu; cuda for nccl)", choices=DEVICES)
+
+
 def add_run_flags(parser: argparse.ArgumentParser, steps: int, dtype: str) -> None:
     parser.add_argument(
         "files", nargs="*", metavar="FILE", help="text (default: Python's help topics)"
@@ -73,26 +77,34 @@ def add_run_flags(parser: argparse.ArgumentParser, steps: int, dtype: str) -> No
     )
     add("--recompute", "none", "what backward computes again", choices=RECOMPUTE)
     add("--bucket-bytes", Layout.bucket_bytes, "gradients are fused into buckets of this size")
-    add("--algorithm", "direct", "of the collectives", choices=ALGORITHMS)
-    add("--node-size", None, "ranks in a node, for --algorithm hierarchical")
-    about = "shm, threads, mpi, nccl, or see `ref3d backends` (default: $REF3D_BACKEND, or shm)"
-    add("--backend", None, about, type=str, metavar="NAME")
-    add("--device", None, "(default: $REF3D_DEVICE, or cpu; cuda for nccl)", choices=DEVICES)
+    add_backend_flags(add)
 
     add = adder(parser, "model")
+    add(
+        "--model",
+        None,
+        "start from a Hub name, a Hugging Face folder or a checkpoint",
+        type=str,
+        metavar="M",
+    )
     add("--layers", GPTConfig.layers, "transformer blocks")
     add("--heads", GPTConfig.heads, "attention heads")
     add("--width", GPTConfig.width, "a multiple of --heads")
-    add("--seq-len", GPTConfig.seq_len, "bytes of context")
+    add("--seq-len", GPTConfig.seq_len, "tokens in a sequence")
     number = {"type": at_least(0, float), "metavar": "X"}
     add("--dropout", GPTConfig.dropout, "probability", **number)
     add("--dtype", dtype, "of weights, activations and messages", choices=DTYPES)
 
     add = adder(parser, "run")
     add("--steps", steps, "optimizer steps")
-    add("--batch-size", 16, "sequences per step, over all replicas")
+    add("--batch-size", 16, "sequences per step, over all replicas; 4 with --model")
     add("--optimizer", "adamw", "SGD has no momentum", choices=OPTIMIZERS)
-    add("--lr", 3e-3, "peak learning rate; a cosine takes it down to a tenth", **number)
+    add(
+        "--lr",
+        3e-3,
+        "peak learning rate; a cosine takes it down to a tenth; 3e-5 with --model",
+        **number,
+    )
     add("--warmup", None, "steps (default: a tenth of --steps, at most 100)", type=at_least(0))
     add("--weight-decay", None, "on matrices (default: 0.1 for adamw, 0 for sgd)", **number)
     add("--clip", 1.0, "limit on the gradient's global norm; 0 for none", **number)
@@ -128,34 +140,3 @@ def read_pipeline(flags: argparse.Namespace) -> dict[str, Any]:
         "schedule": schedule,
         "chunks": flags.chunks,
     }
-
-
-def read_run(flags: argparse.Namespace) -> Run:
-    if flags.trace is not None:
-        check_not_an_input(flags.trace, [*flags.files, flags.schedule])
-        check_writable(flags.trace)
-    pipeline = read_pipeline(flags)
-    if flags.microbatches and isinstance(pipeline["schedule"], str):  # the rest would be empty
-        pipeline["microbatches"] = min(flags.microbatches, flags.batch_size)
-    ranks = check_world_size(flags.tp * flags.dp * pipeline["pp"], flags.backend)
-    where = choose(flags.backend, flags.device, ranks)
-
-    def taken(names: str) -> dict[str, Any]:
-        return {name: getattr(flags, name) for name in names.split()}
-
-    config = GPTConfig(vocab=VOCAB, **taken("layers heads width seq_len dropout dtype"))
-    others = taken("tp dp zero sequence_parallel recompute bucket_bytes algorithm node_size")
-    warmup = min(100, flags.steps // 10) if flags.warmup is None else flags.warmup
-    decay = {} if flags.weight_decay is None else taken("weight_decay")
-    optimizer = OPTIMIZERS[flags.optimizer](WarmupCosine(flags.lr, warmup, flags.steps), **decay)
-    layout = Layout(**pipeline, **others)
-    return Run(
-        config,
-        layout,
-        optimizer,
-        flags.steps,
-        flags.batch_size,
-        flags.clip or None,
-        flags.seed,
-        *where,
-    )

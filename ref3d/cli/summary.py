@@ -18,15 +18,16 @@ from ref3d.training.trainer import Stats
 def headline(job: Run, corpus: Corpus, model: Model) -> str:
     config, layout, schedule = job.config, job.layout, model.schedule
     parameters = sum(weight.numel() for weight in model.weights.values())
+    family = "Llama" if config.family == "llama" else "GPT"
     name = layout.schedule if isinstance(layout.schedule, str) else "your own"
     extras = f", ZeRO {layout.zero}" * bool(layout.zero)
     extras += ", sequence parallel" * layout.sequence_parallel
     extras += f", {layout.recompute} recomputation" * (layout.recompute != "none")
     return (
-        f"Model   GPT, {parameters:,} parameters in {config.dtype}: layers={config.layers} "
+        f"Model   {family}, {parameters:,} parameters in {config.dtype}: layers={config.layers} "
         f"heads={config.heads} width={config.width}\n"
-        f"Text    {corpus.name}, {format_size(len(corpus.tokens))}, in batches of "
-        f"{job.batch_size} × {config.seq_len} bytes\n"
+        f"Text    {corpus.name}, {len(corpus.tokens):,} {corpus.unit}, in batches of "
+        f"{job.batch_size} × {job.seq_len}\n"
         f"Layout  tp={layout.tp} pp={layout.pp} dp={layout.dp}, schedule {name}, "
         f"microbatches={schedule.microbatches}{extras}\n"
     )
@@ -46,8 +47,10 @@ def show_layout(out: Console, job: Run, corpus: Corpus, model: Model) -> None:
     )
     out.print()
     notes = console(stderr=True)
-    if layout.tp > job.config.heads:
-        notes.print("note: --tp is more than --heads, so some ranks hold no attention head")
+    if layout.tp > (job.config.kv_heads or job.config.heads):
+        notes.print(
+            "note: --tp is more than the key-value heads, so some ranks hold no attention head"
+        )
     if job.batch_size < layout.dp * model.schedule.microbatches:
         notes.print("note: --batch-size is less than --dp × --microbatches, so some have no rows")
 

@@ -2,23 +2,30 @@
 
 import argparse
 import contextlib
-import contextvars
-import logging
+import json
+import os
+import signal
+import tempfile
+import threading
+import uuid
 from collections import deque
 from collections.abc import Callable, Iterator
+from itertools import takewhile
+from pathlib import Path
 from typing import Any
 
 import numpy as np
 from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn, TimeRemainingColumn
 
 from ref3d.cli import summary
-from ref3d.cli.flags import add_run_flags, adder, at_least, read_run
+from ref3d.cli.flags import add_run_flags, adder, at_least
+from ref3d.cli.setup import set_up
 from ref3d.cli.terminal import console, printable, to_json, writer
 from ref3d.comm.communicator import Communicator
+from ref3d.comm.output import following
 from ref3d.models import GPT
 from ref3d.training.batches import cut_inputs
-from ref3d.training.run import Run, progress, train
-from ref3d.training.text import read_corpus
+from ref3d.training.run import Outputs, Run, progress, train
 
 
 def add_flags(parser: argparse.ArgumentParser) -> None:
@@ -26,27 +33,44 @@ def add_flags(parser: argparse.ArgumentParser) -> None:
     add = adder(parser, "output")
     add("--metrics", None, "write each step's figures as JSON Lines", type=str, metavar="FILE")
     add("--eval-every", 500, "steps between validations; the last step always has one")
-    add("--sample", 160, "bytes of text to generate at the end", type=at_least(0))
+    add(
+        "--sample",
+        None,
+        "tokens to generate at the end (default: 160 bytes, or 16)",
+        type=at_least(0),
+    )
+    add("--out", None, "save DIR/step-N at the end, and on Ctrl-C", type=str, metavar="DIR")
+    add("--save-every", None, "steps between further checkpoints")
+    add("--resume", None, "go on from DIR/step-N, or from DIR's newest", type=str, metavar="DIR")
     add("--show-plan", False, "list each layer's placements and collectives", action="store_true")
 
 
 def run(flags: argparse.Namespace) -> int:
-    job = read_run(flags)
-    model = job.check()
-    corpus = read_corpus(flags.files, job.config.seq_len, flags.encoding)
-    out = console(stderr=flags.json)
+    job, corpus = set_up(flags)
+    out, done = console(stderr=flags.json), job.resumed.manifest["step"] if job.resumed else 0
+    count = {"bytes": 160, "tokens": 16}[corpus.unit] if flags.sample is None else flags.sample
+    folder = None if flags.out is None else Path(flags.out).absolute()
+    metrics = flags.metrics if flags.speaks else None
+    earlier = _lines_up_to(done, metrics)
 
-    with writer(flags.metrics if flags.speaks else None, [*flags.files, flags.schedule]) as write:
-        summary.show_layout(out, job, corpus, model)
+    with (
+        writer(metrics, [*flags.files, flags.schedule]) as write,
+        _polite_stop(folder) as stop_file,
+    ):
+        write(earlier)
+        summary.show_layout(out, job, corpus, job.check())
         if flags.show_plan:
             out.print(job.launch(_plan, job)[0] + "\n", soft_wrap=True)
         with _following(job, write) as last:
-            reports = job.launch(
-                train, job, corpus, flags.eval_every, flags.sample, trace=flags.trace
-            )
+            outputs = Outputs(flags.eval_every, count, folder, flags.save_every, stop_file)
+            reports = job.launch(train, job, corpus, outputs, trace=flags.trace)
+        if reports[0].saved:
+            console(stderr=True).print(f"Saved {reports[0].saved}", soft_wrap=True)
+        if stop_file.exists():
+            raise KeyboardInterrupt
 
-    stats, sample = [each.stats for each in reports], reports[0].sample.decode(errors="replace")
-    speed = job.steps * job.batch_size * job.config.seq_len / stats[0].seconds
+    stats, sample = [each.stats for each in reports], corpus.tokenizer.decode(reports[0].sample)
+    speed = (job.steps - done) * job.batch_size * job.seq_len / stats[0].seconds
     if not last:  # under mpiexec, only rank 0's process has followed the run
         return 0
     if flags.json:
@@ -64,13 +88,41 @@ def run(flags: argparse.Namespace) -> int:
     if sample:
         out.print("Sample", style="bold")
         out.print(printable(sample) + "\n", soft_wrap=True)
-    summary.show_stats(out, stats, job.steps)
+    summary.show_stats(out, stats, job.steps - done)
     return 0
+
+
+def _lines_up_to(step: int, path: str | None) -> str:
+    """What a resumed run keeps of its metrics file."""
+    kept = []
+    if step and path and os.path.isfile(path):
+        with contextlib.suppress(ValueError, KeyError, TypeError), open(path) as file:
+            for line in takewhile(lambda line: json.loads(line)["step"] <= step, file):
+                kept.append(line)  # one by one, since a killed run may leave half a line
+    return "".join(kept)
+
+
+@contextlib.contextmanager
+def _polite_stop(out: Path | None) -> Iterator[Path]:
+    """With a place to save, a first Ctrl-C makes a file that tells the ranks to save and end."""
+    stop_file = Path(tempfile.gettempdir(), f"ref3d-stop-{uuid.uuid4().hex}")
+
+    def interrupted(*_: object) -> None:
+        if stop_file.exists():
+            raise KeyboardInterrupt
+        stop_file.touch()
+        os.write(2, b"\nSaving after this step. Press Ctrl-C again to stop at once.\n")
+
+    with contextlib.ExitStack() as undo:
+        undo.callback(stop_file.unlink, missing_ok=True)
+        if out and threading.current_thread() is threading.main_thread():
+            undo.callback(signal.signal, signal.SIGINT, signal.signal(signal.SIGINT, interrupted))
+        yield stop_file
 
 
 def _plan(comm: Communicator, job: Run) -> str:
     mesh = job.layout.make_mesh(comm)
-    ids = np.zeros((job.batch_size, job.config.seq_len), np.int32)
+    ids = np.zeros((job.batch_size, job.seq_len), np.int32)
     first = cut_inputs(ids, mesh, job.layout, job.seed)[0].inputs
     return GPT(mesh, job.config).plan(first) if mesh.coords["pp"] == 0 else ""
 
@@ -85,28 +137,16 @@ def _following(job: Run, write: Callable[[str], None]) -> Iterator[dict[str, Any
     bar = Progress(*columns, console=screen, transient=True, disable=not screen.is_terminal)
     task = bar.add_task("starting the ranks", total=job.steps)
 
-    class Follower(logging.Handler):
-        def emit(self, record: logging.LogRecord) -> None:
-            # On `threads` this runs inside rank 0, where our output would get that rank's label.
-            contextvars.Context().run(self.show, vars(record)["metrics"])
+    def show(metrics: dict[str, Any]) -> None:
+        write(to_json(metrics) + "\n")
+        last.update(metrics)
+        recent.append(metrics["seconds"])
+        speed = job.batch_size * job.seq_len * len(recent) / sum(recent)
+        step, text = metrics["step"], f"loss {metrics['loss']:.4f}  {speed:,.0f} tokens/s"
+        text += f"  validation {metrics['val_loss']:.4f}" if "val_loss" in metrics else ""
+        bar.update(task, completed=step, description=text)
+        if bar.disable and (step % max(1, job.steps // 10) == 0 or "val_loss" in metrics):
+            screen.print(f"step {step}/{job.steps}  {text}")
 
-        def show(self, metrics: dict[str, Any]) -> None:
-            write(to_json(metrics) + "\n")
-            last.update(metrics)
-            recent.append(metrics["seconds"])
-            speed = job.batch_size * job.config.seq_len * len(recent) / sum(recent)
-            step, text = metrics["step"], f"loss {metrics['loss']:.4f}  {speed:,.0f} tokens/s"
-            text += f"  validation {metrics['val_loss']:.4f}" if "val_loss" in metrics else ""
-            bar.update(task, completed=step, description=text)
-            if bar.disable and (step % max(1, job.steps // 10) == 0 or "val_loss" in metrics):
-                screen.print(f"step {step}/{job.steps}  {text}")
-
-    follower = Follower()
-    progress.setLevel(logging.INFO)
-    progress.propagate = False
-    progress.addHandler(follower)
-    try:
-        with contextlib.nullcontext() if bar.disable else bar:
-            yield last
-    finally:
-        progress.removeHandler(follower)
+    with following(progress, "metrics", show), contextlib.nullcontext() if bar.disable else bar:
+        yield last

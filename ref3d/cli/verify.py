@@ -3,13 +3,13 @@
 import argparse
 from typing import Any
 
-from ref3d.cli.flags import add_run_flags, read_run
+from ref3d.cli.flags import add_run_flags
+from ref3d.cli.setup import set_up
 from ref3d.cli.summary import headline
 from ref3d.cli.terminal import console, table, to_json
 from ref3d.errors import UsageError
 from ref3d.nn import cross_entropy
 from ref3d.testing.training import AMPLIFIED, TOLERANCE, StepReport, compare_training
-from ref3d.training.text import read_corpus
 
 
 def add_flags(parser: argparse.ArgumentParser) -> None:
@@ -22,11 +22,9 @@ def run(flags: argparse.Namespace) -> int:
             f"verify compares in float64, since {flags.dtype} would round a fault away; "
             "leave --dtype out"
         )
-    job = read_run(flags)
-    model = job.check()
-    corpus = read_corpus(flags.files, job.config.seq_len, flags.encoding)
+    job, corpus = set_up(flags)
     if not flags.json:
-        console().print(headline(job, corpus, model), soft_wrap=True)
+        console().print(headline(job, corpus, job.check()), soft_wrap=True)
     batches = [corpus.batch(job.seed, step + 1, job.batch_size) for step in range(job.steps)]
     args = job.make_layers, cross_entropy, batches, job.layout, job.trainer_options
     reports = job.launch(compare_training, *args, trace=flags.trace)[0]

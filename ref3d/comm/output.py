@@ -5,7 +5,7 @@ import logging
 import sys
 import threading
 from collections.abc import Callable, Iterator
-from contextvars import ContextVar
+from contextvars import Context, ContextVar
 from typing import Any, TextIO
 
 
@@ -117,3 +117,24 @@ def show(name: str, text: str) -> None:
         print(text, end="", file=getattr(sys, name), flush=True)
     finally:
         _rank_streams.reset(token)
+
+
+@contextlib.contextmanager
+def following(logger: logging.Logger, field: str, act: Callable[[Any], object]) -> Iterator[None]:
+    """Call `act` with this field of each record that ranks log here, and show none of them.
+
+    Logs are the one way from a rank to its caller that every backend has.
+    """
+
+    class Follower(logging.Handler):
+        def emit(self, record: logging.LogRecord) -> None:
+            # On `threads` this runs inside the rank, where any output would get the rank's label.
+            Context().run(act, vars(record)[field])
+
+    logger.setLevel(logging.INFO)
+    logger.propagate = False
+    logger.addHandler(follower := Follower())
+    try:
+        yield
+    finally:
+        logger.removeHandler(follower)

@@ -1,12 +1,12 @@
-"""GPT-2's shape (Radford et al. 2019), sharded as in Megatron-LM.
+"""One transformer, in GPT-2's shape (Radford et al. 2019) or Llama's, sharded as in Megatron-LM.
 
-    weight              shape                   a rank's collectives on tp
-    token table         [vocab/tp width]        forward: all-reduce
-    attention.qkv       [heads/tp 3 d width]    backward: all-reduce
-    attention.out       [width heads/tp d]      forward: all-reduce
-    mlp.up              [hidden/tp width]       backward: all-reduce
-    mlp.down            [width hidden/tp]       forward: all-reduce
-    head                the token table again   backward: all-reduce
+    weight              shape                          a rank's collectives on tp
+    token table         [vocab/tp width]               forward: all-reduce
+    attention.qkv       [kv_heads/tp group+2 d width]  backward: all-reduce
+    attention.out       [width kv_heads/tp group×d]    forward: all-reduce
+    mlp.up              [hidden/tp (2) width]          backward: all-reduce
+    mlp.down            [width hidden/tp]              forward: all-reduce
+    head                [vocab/tp width]               backward: all-reduce
     positions, norms    replicated
 
 Between layers, activations are [batch/dp seq width]; or [batch/dp seq/tp width], if that is how
@@ -19,33 +19,60 @@ from typing import Any
 
 from ref3d import nn
 from ref3d.errors import UsageError, check_choice, check_number, whole_number
-from ref3d.layout.placements import Replicate
-from ref3d.nn.attention import head_dim
+from ref3d.layout.placements import Replicate, Shard
+from ref3d.nn.attention import head_shape
+from ref3d.nn.cache import KVCache
+from ref3d.nn.embedding import embed
 from ref3d.nn.linear import as_tensor, project
 from ref3d.tensor import Mesh, ParallelTensor
 from ref3d.tensor.op import explicit
 from ref3d.tensor.random import Key
 
 DTYPES = ("float64", "float32", "bfloat16", "float16")
+FAMILIES = ("gpt2", "llama")
 STD = 0.02
 
 
 @dataclass(frozen=True, kw_only=True)
 class GPTConfig:
+    """The family "gpt2" has LayerNorm, learned positions, GELU and biases. The family "llama" has
+    RMSNorm, rotary positions, a gated MLP and no biases.
+    """
+
     vocab: int = 256
     layers: int = 4
     heads: int = 4
     width: int = 64
-    seq_len: int = 64
+    seq_len: int = 64  # the longest sequence
     dropout: float = 0.0
     dtype: str = "float32"
+    family: str = "gpt2"
+    kv_heads: int | None = None  # by default, as many as heads
+    head_dim: int | None = None  # by default, width / heads
+    hidden: int | None = None  # of the MLP; by default, 4 × width
+    tied: bool = True  # whether the head is the token table
+    eps: float = 1e-5
+    rope_theta: float = 10000.0  # for "llama"
 
     def __post_init__(self) -> None:
         for name in ("vocab", "layers", "seq_len"):
             whole_number(name, getattr(self, name), 1)
-        head_dim(self.width, self.heads)
+        check_choice("family", self.family, FAMILIES)
+        head_shape(self.width, self.heads, self.kv_heads, self.head_dim, self._theta)
+        if self.hidden is not None:
+            whole_number("hidden", self.hidden, 1)
         check_number("dropout", self.dropout, 0, 1)
+        check_number("eps", self.eps)
         check_choice("dtype", self.dtype, DTYPES)
+
+    @property
+    def _theta(self) -> float | None:
+        return self.rope_theta if self.family == "llama" else None
+
+
+def _norm(mesh: Mesh, config: GPTConfig) -> nn.Module:
+    kind = nn.RMSNorm if config.family == "llama" else nn.LayerNorm
+    return kind(mesh, config.width, eps=config.eps, dtype=config.dtype)
 
 
 class Embedding(nn.Module):
@@ -53,54 +80,68 @@ class Embedding(nn.Module):
 
     def __init__(self, mesh: Mesh, config: GPTConfig, seed: Key) -> None:
         kind: dict[str, Any] = {"std": STD, "dtype": config.dtype}
-        self.tokens = nn.VocabParallelEmbedding(
-            mesh, config.vocab, config.width, seed=(seed, "tokens"), **kind
-        )
-        self.positions = nn.Parameter.normal(
-            (config.seq_len, config.width), mesh, seed=(seed, "positions"), **kind
-        )
+        vocab, width, self.longest = config.vocab, config.width, config.seq_len
+        self.tokens = nn.VocabParallelEmbedding(mesh, vocab, width, seed=(seed, "tokens"), **kind)
+        self.positions = None
+        if config.family == "gpt2":
+            shape = self.longest, width
+            self.positions = nn.Parameter.normal(shape, mesh, seed=(seed, "positions"), **kind)
         self.dropout = nn.Dropout(config.dropout)
 
-    def forward(self, ids: Any) -> ParallelTensor:
-        ids, longest = as_tensor(ids, self.positions.mesh), self.positions.shape[0]
-        if ids.ndim != 2 or ids.shape[1] > longest:
+    def forward(self, ids: Any, cache: KVCache | None = None) -> ParallelTensor:
+        ids = as_tensor(ids, self.tokens.weight.mesh)
+        if ids.ndim != 2 or (ids.shape[1] > self.longest and not cache):
             raise UsageError(
-                f"this GPT takes token ids of shape [batch, seq] with seq up to {longest}, "
+                f"this GPT takes token ids of shape [batch, seq] with seq up to {self.longest}, "
                 f"not {ids.shape}"
             )
         with explicit():
-            return self.dropout(self.tokens(ids) + self.positions[: ids.shape[1]])
+            x = self.tokens(ids)
+            if (table := self.positions) is not None:
+                x = x + (embed(cache.positions, table) if cache else table[: ids.shape[1]])
+            return self.dropout(x)
 
 
 class Block(nn.Module):
     def __init__(self, mesh: Mesh, config: GPTConfig, seed: Key) -> None:
         # Each block adds two terms to the residual stream, so they start smaller in a deep model.
         kind: dict[str, Any] = {"std": STD, "out_std": STD / (2 * config.layers) ** 0.5}
-        kind |= {"dtype": config.dtype, "seed": seed}
-        width = config.width
-        self.attention_norm = nn.LayerNorm(mesh, width, dtype=config.dtype)
+        kind |= {"dtype": config.dtype, "seed": seed, "bias": config.family == "gpt2"}
+        self.attention_norm = _norm(mesh, config)
         self.attention = nn.CausalSelfAttention(
-            mesh, width, config.heads, dropout=config.dropout, **kind
+            mesh,
+            config.width,
+            config.heads,
+            kv_heads=config.kv_heads,
+            head_dim=config.head_dim,
+            rope_theta=config._theta,
+            dropout=config.dropout,
+            **kind,
         )
-        self.mlp_norm = nn.LayerNorm(mesh, width, dtype=config.dtype)
-        self.mlp = nn.MLP(mesh, width, **kind)
+        self.mlp_norm = _norm(mesh, config)
+        self.mlp = nn.MLP(mesh, config.width, config.hidden, gated=config.family == "llama", **kind)
         self.dropout = nn.Dropout(config.dropout)
 
-    def forward(self, x: ParallelTensor) -> ParallelTensor:
+    def forward(self, x: ParallelTensor, cache: KVCache | None = None) -> ParallelTensor:
         with explicit():
-            x = x + self.dropout(self.attention(self.attention_norm(x)))
+            x = x + self.dropout(self.attention(self.attention_norm(x), cache))
             return x + self.dropout(self.mlp(self.mlp_norm(x)))
 
 
 class Head(nn.Module):
     counts_as_layer = False
 
-    def __init__(self, mesh: Mesh, config: GPTConfig, table: nn.Parameter) -> None:
-        self.norm = nn.LayerNorm(mesh, config.width, dtype=config.dtype)
-        self.table = table
+    def __init__(self, mesh: Mesh, config: GPTConfig, tokens: nn.Parameter, seed: Key) -> None:
+        self.norm, self.table = _norm(mesh, config), tokens
+        if not config.tied:
+            kind: dict[str, Any] = {"std": STD, "seed": (seed, "head"), "dtype": config.dtype}
+            self.table = nn.Parameter.normal(tokens.shape, mesh, {"tp": Shard(0)}, **kind)
 
-    def forward(self, x: ParallelTensor) -> ParallelTensor:
+    def forward(self, x: ParallelTensor, cache: KVCache | None = None) -> ParallelTensor:
+        """With a cache, only each sequence's last token gets logits: [sequences vocab/tp]."""
         with explicit():
+            if cache:
+                x = embed([span.stop - 1 for span in cache.spans.values()], x[0])
             return project(self.norm(x).redistribute({"tp": Replicate()}), self.table)
 
 
@@ -111,7 +152,7 @@ class GPT(nn.Module):
         self.config = config
         self.embedding = Embedding(mesh, config, seed)
         self.blocks = [Block(mesh, config, (seed, index)) for index in range(config.layers)]
-        self.head = Head(mesh, config, self.embedding.tokens.weight)
+        self.head = Head(mesh, config, self.embedding.tokens.weight, seed)
 
     @property
     def layers(self) -> dict[str, nn.Module]:

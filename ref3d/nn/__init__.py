@@ -10,7 +10,7 @@ from ref3d.nn.linear import ColumnParallelLinear, RowParallelLinear
 from ref3d.nn.loss import cross_entropy
 from ref3d.nn.mlp import MLP, gelu
 from ref3d.nn.module import Module, Parameter
-from ref3d.nn.norm import LayerNorm
+from ref3d.nn.norm import LayerNorm, RMSNorm
 
 __all__ = [
     "MLP",
@@ -20,6 +20,7 @@ __all__ = [
     "LayerNorm",
     "Module",
     "Parameter",
+    "RMSNorm",
     "RowParallelLinear",
     "VocabParallelEmbedding",
     "cross_entropy",

@@ -1,8 +1,9 @@
 """Causal self-attention, parallel over heads.
 
 Heads never interact, so a rank that holds whole heads needs no communication until the output
-projection. To keep them whole, the fused projection's outputs are (heads, 3, head_dim), and not
-one flat dim of all queries, then all keys, then all values.
+projection. To keep them whole, the fused projection's outputs are (kv_heads, group + 2, head_dim):
+for each key-value head, the `group` queries that share it, then its key, then its value. In plain
+attention the group is 1; more is grouped-query attention (Ainslie et al. 2023).
 """
 
 from collections.abc import Iterator
@@ -11,10 +12,12 @@ from typing import Any
 import numpy as np
 
 from ref3d.arrays import CACHE_BLOCK, Array, namespace
-from ref3d.errors import UsageError, whole_number
+from ref3d.errors import UsageError, check_number, whole_number
+from ref3d.nn.cache import KVCache
 from ref3d.nn.dropout import Dropout
 from ref3d.nn.linear import ColumnParallelLinear, RowParallelLinear, same_cut
 from ref3d.nn.module import Module, choose_seed
+from ref3d.nn.rotary import rotate
 from ref3d.tensor import Mesh, ParallelTensor
 from ref3d.tensor.op import Context, custom_op
 from ref3d.tensor.random import Field, Key
@@ -23,15 +26,17 @@ from ref3d.tensor.random import Field, Key
 # the masked half of the work, and keeps a tile of scores in the cache.
 TILE = 64
 
-
 Tile = tuple[slice, slice, slice]  # some sequences, some of their queries, and the keys they see
+
+_RULE = "batch seq heads slots d -> batch seq heads out"
 
 
 def _tiles(qkv: Array) -> list[Tile]:
-    batch, seq, heads = qkv.shape[:3]
+    batch, seq, heads, slots, _ = qkv.shape
     rows, queries = max(1, batch), max(1, seq)  # a GPU takes all at once
     if isinstance(qkv, np.ndarray):
-        rows, queries = max(1, 2 * CACHE_BLOCK // max(1, heads * seq * min(seq, TILE))), TILE
+        scores = heads * (slots - 2) * seq * min(seq, TILE)
+        rows, queries = max(1, 2 * CACHE_BLOCK // max(1, scores)), TILE
     return [
         (slice(row, min(batch, row + rows)), slice(start, end), slice(0, end))
         for row in range(0, batch, rows)
@@ -40,49 +45,68 @@ def _tiles(qkv: Array) -> list[Tile]:
     ]
 
 
-def _by_head(qkv: Array) -> Array:
-    """[batch seq heads 3 d] as a view of shape [3 batch heads seq d]."""
-    return qkv.transpose(3, 0, 2, 1, 4)
+def _by_head(x: Array) -> Array:
+    """[batch seq heads slots d] as a view of shape [batch heads slots seq d]."""
+    return x.transpose(0, 2, 3, 1, 4)
+
+
+def _split(qkv: Array) -> tuple[Array, Array, Array]:
+    """Views by head. The one key and the one value broadcast over their group of queries."""
+    x = _by_head(qkv)
+    return x[:, :, :-2], x[:, :, -2:-1], x[:, :, -1:]
+
+
+def _future(xp: Any, queries: int, dtype: np.dtype) -> Array:
+    """[keys queries]: -inf where the key comes after the query, and else 0."""
+    return xp.tril(xp.full((queries, queries), -np.inf, dtype), -1)
+
+
+def _softmax_of_scores(q: Array, k: Array, future: Array) -> Array:
+    """softmax(q kᵀ / √d), the queries being the last tokens. [... keys queries] is faster."""
+    xp, count = namespace(q), q.shape[-2]
+    p = k @ (q * q.shape[-1] ** -0.5).mT
+    p[..., -count:, :] += future[:count, :count]
+    p -= p.max(-2, keepdims=True)
+    xp.exp(p, out=p)
+    p *= 1 / (xp.ones((1, p.shape[-2]), p.dtype) @ p)
+    return p
 
 
 def _probabilities(qkv: Array) -> Iterator[Array]:
-    """Each tile's softmax(q kᵀ / √d), as [batch heads keys queries], which is faster."""
-    xp, (q, k, _) = namespace(qkv), _by_head(qkv)
-    tiles = _tiles(qkv)
-    most = tiles[0][1].stop if tiles else 0
-    future = xp.tril(xp.full((most, most), -np.inf, qkv.dtype), -1)
-    ones = xp.ones((1, qkv.shape[1]), qkv.dtype)
+    (q, k, _), tiles = _split(qkv), _tiles(qkv)
+    future = _future(namespace(qkv), tiles[0][1].stop if tiles else 0, qkv.dtype)
     for rows, queries, keys in tiles:
-        count = queries.stop - queries.start
-        p = k[rows, :, keys] @ (q[rows, :, queries] * qkv.shape[4] ** -0.5).mT
-        p[:, :, queries] += future[:count, :count]
-        p -= p.max(2, keepdims=True)
-        xp.exp(p, out=p)
-        p *= 1 / (ones[:, keys] @ p)
-        yield p
+        yield _softmax_of_scores(q[rows, ..., queries, :], k[rows, ..., keys, :], future)
 
 
 def _masks(qkv: Array, drop: float, key: Key, start: int, ctx: Context) -> Iterator[Array]:
-    """Each tile's dropout mask: its part of one global array [batch heads keys queries]."""
-    (batch, seq, heads, _, _), held = ctx.shape("qkv"), ctx.slices("qkv")
+    """Each tile's dropout mask: its part of one global array [batch heads group keys queries]."""
+    (batch, seq, heads, slots, _), held = ctx.shape("qkv"), ctx.slices("qkv")
     for rows, queries, keys in _tiles(qkv):
-        where = slice(held[0].start + rows.start, held[0].start + rows.stop), held[2], keys, queries
-        field = Field(key, (batch, heads, seq, seq), where, start)
+        own = slice(held[0].start + rows.start, held[0].start + rows.stop)
+        where = own, held[2], slice(0, slots - 2), keys, queries
+        field = Field(key, (batch, heads, slots - 2, seq, seq), where, start)
         yield field.keep(namespace(qkv), drop) if drop else None
 
 
-@custom_op("batch seq heads three d -> batch seq heads d", whole="seq d")
+def _room_for_output(qkv: Array) -> tuple[Array, Array]:
+    """[batch seq heads group × d], and a view of it by head."""
+    *outer, slots, d = qkv.shape
+    out = namespace(qkv).empty((*outer, slots - 2, d), qkv.dtype)
+    return out.reshape(*outer, (slots - 2) * d), _by_head(out)
+
+
+@custom_op(_RULE, whole="seq")
 def attend(
     qkv: Array, *, drop: float = 0.0, key: Key = 0, start: int = 0, ctx: Context
 ) -> tuple[Array, dict[str, Any]]:
     """out = dropout(softmax(q kᵀ / √d + causal mask)) v, for each sequence and head."""
-    xp, (_, _, v) = namespace(qkv), _by_head(qkv)
-    out = xp.empty(qkv.shape[:3] + qkv.shape[4:], qkv.dtype)
+    xp, (_, _, v), (out, by_head) = namespace(qkv), _split(qkv), _room_for_output(qkv)
     kept = []
     fresh = zip(_probabilities(qkv), _masks(qkv, drop, key, start, ctx))
     for (rows, queries, keys), (p, keep) in zip(_tiles(qkv), fresh):
         weights = p if keep is None else p * keep / (1 - drop)
-        xp.matmul(weights.mT, v[rows, :, keys], out=out[rows, queries].swapaxes(1, 2))
+        xp.matmul(weights.mT, v[rows, ..., keys, :], out=by_head[rows, ..., queries, :])
         if ctx.recording and not ctx.frugal:
             kept.append([p, keep])
     return out, {"kept": kept}
@@ -91,24 +115,51 @@ def attend(
 @attend.gradient("qkv")
 def _(g: Array, qkv: Array, kept: Any, drop: float, key: Key, start: int, ctx: Context) -> Array:
     """With dp = g vᵀ, the scores' gradient is ds = p (dp - Σ p dp); dq = ds k; dk = dsᵀ q."""
-    xp = namespace(g)
+    xp, (*outer, slots, d) = namespace(g), qkv.shape
     grad, ones = xp.zeros(qkv.shape, g.dtype), xp.ones((1, qkv.shape[1]), g.dtype)
-    (q, k, v), (dq, dk, dv) = _by_head(qkv), _by_head(grad)
+    (q, k, v), (dq, dk, dv), g = (
+        _split(qkv),
+        _split(grad),
+        _by_head(g.reshape(*outer, slots - 2, d)),
+    )
+
+    def over_group(x: Array) -> Array:
+        return x if slots == 3 else x.sum(2, keepdims=True)
+
     kept = kept or zip(_probabilities(qkv), _masks(qkv, drop, key, start, ctx))
     for (rows, queries, keys), (p, keep) in zip(_tiles(qkv), kept):
-        dout = g[rows, queries].swapaxes(1, 2)
+        asking, seen = (rows, ..., queries, slice(None)), (rows, ..., keys, slice(None))
         weights = p if keep is None else p * keep / (1 - drop)
-        dv[rows, :, keys] += weights @ dout
-        ds = v[rows, :, keys] @ (dout * qkv.shape[4] ** -0.5).mT
+        dv[seen] += over_group(weights @ g[asking])
+        ds = v[seen] @ (g[asking] * d**-0.5).mT
         ds *= weights
         ds -= p * (ones[:, keys] @ ds)
-        xp.matmul(ds.mT, k[rows, :, keys], out=dq[rows, :, queries])
-        dk[rows, :, keys] += ds @ q[rows, :, queries]
+        xp.matmul(ds.mT, k[seen], out=dq[asking])
+        dk[seen] += over_group(ds @ q[asking])
     return grad
 
 
+@custom_op(_RULE, whole="batch seq")
+def attend_with_cache(qkv: Array, *, cache: KVCache, layer: object) -> Array:
+    """The same, for a row of packed sequences that each go on from their cached tokens."""
+    xp, (q, k, v), (out, by_head) = namespace(qkv), _split(qkv), _room_for_output(qkv)
+    future = _future(xp, min(qkv.shape[1], 4 * TILE), qkv.dtype)
+    for sequence, span in cache.spans.items():
+        new = xp.stack([k[0, :, 0, span], v[0, :, 0, span]])
+        keys, values = cache.extend(sequence, layer, new)[:, :, None]
+        for start in range(span.start, span.stop, len(future)):
+            queries = slice(start, min(span.stop, start + len(future)))
+            seen = keys.shape[2] - (span.stop - queries.stop)
+            p = _softmax_of_scores(q[0, :, :, queries], keys[:, :, :seen], future)
+            by_head[0, :, :, queries] = p.mT @ values[:, :, :seen]
+    return out
+
+
 class CausalSelfAttention(Module):
-    """[batch seq width] to the same, with one all-reduce each way. Heads need not divide evenly."""
+    """[batch seq width] to the same, with one all-reduce each way. Heads need not divide evenly.
+
+    `kv_heads` are what the ranks share out. `rope_theta` turns rotary positions on.
+    """
 
     def __init__(
         self,
@@ -116,6 +167,10 @@ class CausalSelfAttention(Module):
         width: int,
         heads: int,
         *,
+        kv_heads: int | None = None,
+        head_dim: int | None = None,
+        rope_theta: float | None = None,
+        bias: bool = True,
         dropout: float = 0.0,
         seed: Key | None = None,
         std: float | None = None,
@@ -123,30 +178,46 @@ class CausalSelfAttention(Module):
         dtype: Any = np.float32,
         axis: str = "tp",
     ) -> None:
-        d, seed = head_dim(width, heads), choose_seed(mesh, seed)
-        kind: dict[str, Any] = {"dtype": dtype, "axis": axis}
-        self.qkv = ColumnParallelLinear(
-            mesh, width, (heads, 3, d), seed=(seed, "qkv"), std=std, **kind
-        )
-        self.out = RowParallelLinear(
-            mesh, (heads, d), width, seed=(seed, "out"), std=out_std, **kind
-        )
-        self.dropout = Dropout(dropout)
+        kv, group, d = head_shape(width, heads, kv_heads, head_dim, rope_theta)
+        seed, self.rope_theta, self.dropout = choose_seed(mesh, seed), rope_theta, Dropout(dropout)
+        kind: dict[str, Any] = {"bias": bias, "dtype": dtype, "axis": axis}
+        ins, outs = (kv, group + 2, d), (kv, group * d)
+        self.qkv = ColumnParallelLinear(mesh, width, ins, seed=(seed, "qkv"), std=std, **kind)
+        self.out = RowParallelLinear(mesh, outs, width, seed=(seed, "out"), std=out_std, **kind)
 
-    def forward(self, x: Any) -> ParallelTensor:
-        qkv = self.qkv(x)  # [batch seq heads/tp 3 d]
-        options: dict[str, Any] = {}
-        if self.training and self.dropout.p and qkv.ndim == 5:
-            batch, seq, heads = qkv.shape[:3]
-            key, start = qkv.mesh._draws.next_array((batch, heads, seq, seq))
-            options = {"drop": self.dropout.p, "key": key, "start": start}
-        return self.out(attend(qkv, **options), same_cut(x, self.out.axis, 2))
+    def forward(self, x: Any, cache: KVCache | None = None) -> ParallelTensor:
+        qkv = self.qkv(x)  # [batch seq kv_heads/tp group+2 d]
+        if qkv.ndim != 5:
+            raise UsageError(f"attention takes [batch, seq, width], not {qkv.ndim - 2} dims")
+        batch, seq, heads, slots, _ = qkv.shape
+        if self.rope_theta:
+            positions = cache.positions if cache else np.arange(seq)
+            qkv = rotate(qkv, positions=positions, theta=self.rope_theta)
+        if cache:
+            mixed = attend_with_cache(qkv, cache=cache, layer=self)
+        elif self.training and self.dropout.p:
+            key, start = qkv.mesh._draws.next_array((batch, heads, slots - 2, seq, seq))
+            mixed = attend(qkv, drop=self.dropout.p, key=key, start=start)
+        else:
+            mixed = attend(qkv)
+        return self.out(mixed, same_cut(x, self.out.axis, 2))
 
 
-def head_dim(width: int, heads: int) -> int:
-    if whole_number("width", width, 1) % whole_number("heads", heads, 1):
+def head_shape(
+    width: int, heads: int, kv_heads: int | None, head_dim: int | None, rope_theta: float | None
+) -> tuple[int, int, int]:
+    """The key-value heads, the queries that share each, and a head's size."""
+    if whole_number("width", width, 1) % whole_number("heads", heads, 1) and head_dim is None:
         raise UsageError(
             f"cannot split a width of {width} into {heads} heads; "
             f"use a width that is a multiple of the heads, such as {-(-width // heads) * heads}"
         )
-    return width // heads
+    kv = heads if kv_heads is None else whole_number("kv_heads", kv_heads, 1)
+    d = width // heads if head_dim is None else whole_number("head_dim", head_dim, 1)
+    if heads % kv:
+        raise UsageError(f"{heads} heads cannot share {kv} key-value heads; use a divisor")
+    if rope_theta is not None:
+        check_number("rope_theta", rope_theta, 1)
+        if d % 2:
+            raise UsageError(f"rotary positions turn pairs, so use an even head size, not {d}")
+    return kv, heads // kv, d

@@ -52,8 +52,27 @@ def _(g: Array, slope: Array) -> Array:
     return g * slope.reshape(g.shape)
 
 
+@custom_op("... two -> ...")
+def swiglu(x: Array) -> Array:
+    """gate * sigmoid(gate) * up, for the pairs (gate, up) in the last dim (Shazeer 2020)."""
+    return x[..., 0] * _sigmoid(x[..., 0]) * x[..., 1]
+
+
+@swiglu.gradient("x")
+def _(g: Array, x: Array) -> Array:
+    gate, up, s = x[..., 0], x[..., 1], _sigmoid(x[..., 0])
+    return namespace(g).stack([g * up * s * (1 + gate * (1 - s)), g * gate * s], -1)
+
+
+def _sigmoid(x: Array) -> Array:
+    return 0.5 + 0.5 * namespace(x).tanh(0.5 * x)  # which cannot overflow
+
+
 class MLP(Module):
-    """width -> hidden/tp -> width, with one all-reduce each way. `hidden` defaults to 4 × width."""
+    """width -> hidden/tp -> width, with one all-reduce each way. `hidden` defaults to 4 × width.
+
+    A `gated` one has outputs (hidden, 2) in its first layer, so a gate stays with what it gates.
+    """
 
     def __init__(
         self,
@@ -61,6 +80,8 @@ class MLP(Module):
         width: int,
         hidden: int | None = None,
         *,
+        gated: bool = False,
+        bias: bool = True,
         seed: Key | None = None,
         std: float | None = None,
         out_std: float | None = None,
@@ -68,10 +89,11 @@ class MLP(Module):
         axis: str = "tp",
     ) -> None:
         hidden, seed = 4 * width if hidden is None else hidden, choose_seed(mesh, seed)
-        kind: dict[str, Any] = {"dtype": dtype, "axis": axis}
-        self.up = ColumnParallelLinear(mesh, width, hidden, seed=(seed, "up"), std=std, **kind)
+        kind: dict[str, Any] = {"bias": bias, "dtype": dtype, "axis": axis}
+        self.activation, ups = (swiglu, (hidden, 2)) if gated else (gelu, (hidden,))
+        self.up = ColumnParallelLinear(mesh, width, ups, seed=(seed, "up"), std=std, **kind)
         self.down = RowParallelLinear(mesh, hidden, width, seed=(seed, "down"), std=out_std, **kind)
 
     def forward(self, x: Any) -> ParallelTensor:
-        hidden = gelu(self.up(x))
+        hidden = self.activation(self.up(x))
         return self.down(hidden, same_cut(x, self.down.axis, hidden.ndim - 1))

@@ -1,4 +1,4 @@
-"""Layer normalisation (Ba et al. 2016). Any dim but the last may be sharded."""
+"""Layer normalisation (Ba et al. 2016), and RMSNorm. Any dim but the last may be sharded."""
 
 from typing import Any
 
@@ -78,3 +78,33 @@ class LayerNorm(Module):
 
     def forward(self, x: Any) -> ParallelTensor:
         return layer_norm(x, self.weight, self.bias, eps=self.eps)
+
+
+@custom_op("... width, width -> ... width", whole="width")
+def rms_norm(x: Array, gain: Array, *, eps: float) -> tuple[Array, dict[str, Array]]:
+    """y = gain * n, where n = x * scale and scale = 1 / √(mean(x²) + eps)."""
+    scale = 1 / namespace(x).sqrt((x * x).mean(-1, keepdims=True) + eps)
+    normed = x * scale
+    return normed * gain, {"normed": normed, "scale": scale}
+
+
+@rms_norm.gradient("x")
+def _(g: Array, gain: Array, normed: Array, scale: Array) -> Array:
+    h = g * gain
+    return scale * (h - normed * (h * normed).mean(-1, keepdims=True))
+
+
+@rms_norm.gradient("gain")
+def _(g: Array, normed: Array) -> Array:
+    return column_sums(as_matrix(g * normed))
+
+
+class RMSNorm(LayerNorm):
+    """As `LayerNorm`, but with no centring and no bias (Zhang and Sennrich 2019)."""
+
+    def __init__(self, mesh: Mesh, width: int, **options: Any) -> None:
+        super().__init__(mesh, width, **options)
+        del self.bias
+
+    def forward(self, x: Any) -> ParallelTensor:
+        return rms_norm(x, self.weight, eps=self.eps)

@@ -4,6 +4,7 @@ This is the one module of ref3d that needs Hypothesis.
 """
 
 from collections.abc import Mapping, Sequence
+from dataclasses import replace
 from typing import Any, TypeVar
 
 try:
@@ -126,7 +127,7 @@ def layouts(draw: st.DrawFn, layers: int | None = None, max_ranks: int = 8) -> L
 
 @st.composite
 def gpt_runs(draw: st.DrawFn, max_ranks: int = 8) -> tuple[GPTConfig, Layout]:
-    """A tiny float64 GPT with dropout, and a layout for it. Nothing need divide evenly."""
+    """A tiny float64 GPT-2 or Llama with dropout, and a layout for it. Nothing need divide evenly."""
     layout, heads = draw(layouts(8, max_ranks)), draw(st.integers(1, 3))
     config = GPTConfig(
         vocab=draw(st.integers(2, 11)),
@@ -136,5 +137,9 @@ def gpt_runs(draw: st.DrawFn, max_ranks: int = 8) -> tuple[GPTConfig, Layout]:
         seq_len=draw(st.integers(2, 5)),
         dropout=0.2,
         dtype="float64",
+        tied=not draw(st.booleans()),
     )
+    if draw(st.booleans()):
+        group = draw(st.integers(1, 2))
+        config = replace(config, family="llama", heads=heads * group, kv_heads=heads, head_dim=2)
     return config, layout

@@ -28,8 +28,8 @@ TOLERANCE = Tolerance(rtol=1e-9, atol=1e-10)
 @dataclass
 class StepReport:
     step: int
-    loss: float
-    dense_loss: float
+    loss: float = 0.0
+    dense_loss: float = 0.0
     errors: dict[str, float] = field(default_factory=dict)  # the largest, by kind of tensor
     tensors: int = 0
     difference: DifferenceError | None = None  # the first
@@ -97,14 +97,21 @@ def compare_training(
     def run(share_gradients: bool) -> tuple[list[StepReport], bool]:
         sharded = Trainer(comm, in_float64, loss, layout=layout, **options)
         dense = _Follower(solo(), in_float64, loss, **options) if comm.rank == 0 else None
-        reports = []
+        reports: list[StepReport] = []
         for batch in batches:
             batch = _float64(as_batch(batch[0])), _float64(as_batch(batch[1]))
-            everyone = _gather(comm, _snapshot(sharded, batch))
+            ours = _snapshots(sharded, batch)
+            everyone = _gather(comm, next(ours))
             if dense:
                 dense.leader = everyone if share_gradients else None
-                reports.append(_compare_step(dense.steps + 1, everyone, _snapshot(dense, batch)))
-                reports[-1].amplified = share_gradients
+                theirs = _snapshots(dense, batch)
+                reports.append(report := StepReport(dense.steps + 1, amplified=share_gradients))
+                _compare(report, everyone, next(theirs))
+                dense.leader = everyone = []
+            for own in ours:
+                everyone = _gather(comm, own)
+                if dense:
+                    _compare(report, everyone, next(theirs))
             if comm.broadcast(bool(reports and reports[-1].difference)):
                 return reports, True
         return reports, False
@@ -143,20 +150,21 @@ def _float64(x: Any) -> Any:
     return x.astype(np.float64) if is_float(x.dtype) else x
 
 
-def _snapshot(trainer: Trainer, batch: tuple[Any, Any]) -> Snapshot:
-    """Take a step. List its results from cause to effect: gradients come last layer first."""
+def _snapshots(trainer: Trainer, batch: tuple[Any, Any]) -> Iterator[Snapshot]:
+    """Take a step. Give its results from cause to effect, and one copy of the model at a time."""
     result, scalar = trainer.step(*batch), Sharding.of((), trainer.mesh._axes, {})
-    state, order = trainer.state(), list(reversed(named_parameters(trainer.layers)))
+    order = list(reversed(named_parameters(trainer.layers)))  # that of backward
 
-    def tensors(kind: str) -> Iterator[tuple[tuple[str, str], tuple[Sharding, np.ndarray]]]:
-        for name in filter(state[kind].__contains__, order):
-            yield (kind, name), (state[kind][name]._sharding, to_host(state[kind][name].local))
+    def tensors(kind: str) -> Snapshot:
+        own = trainer.state(kind)[kind]
+        return {(kind, k): (own[k]._sharding, to_host(own[k].local)) for k in order if k in own}
 
-    snapshot = {("loss", ""): (scalar, np.array(result.loss)), **dict(tensors("gradient"))}
-    snapshot["gradient norm", ""] = scalar, np.array(result.grad_norm)
-    for kind in state:
-        snapshot.update(tensors(kind))
-    return snapshot
+    yield {
+        ("loss", ""): (scalar, np.array(result.loss)),
+        **tensors("gradient"),
+        ("gradient norm", ""): (scalar, np.array(result.grad_norm)),
+    }
+    yield from map(tensors, ("weight", *trainer.optimizer.state_names))
 
 
 def _gather(comm: Communicator, snapshot: Snapshot) -> list[Snapshot]:
@@ -171,12 +179,13 @@ def _held(ranks: list[Snapshot], key: tuple[str, str]) -> Held:
     return Held(next(iter(pieces.values()))[0], {rank: piece[1] for rank, piece in pieces.items()})
 
 
-def _compare_step(step: int, ranks: list[Snapshot], dense: Snapshot) -> StepReport:
-    report = StepReport(step, float(ranks[0]["loss", ""][1]), float(dense["loss", ""][1]))
+def _compare(report: StepReport, ranks: list[Snapshot], dense: Snapshot) -> None:
+    if ("loss", "") in dense:
+        report.loss, report.dense_loss = (float(own["loss", ""][1]) for own in (ranks[0], dense))
     for key, (_, expected) in dense.items():
         kind, name = key
         label = f"the {kind} of {name}" if name and kind != "weight" else f"the {kind} {name}"
-        label = f"at step {step}, {label.strip()}"
+        label = f"at step {report.step}, {label.strip()}"
         held = _held(ranks, key)
         difference = compare(label, held, expected, TOLERANCE, copies=EXACT)
         if not difference and not np.isfinite(expected).all():
@@ -187,4 +196,3 @@ def _compare_step(step: int, ranks: list[Snapshot], dense: Snapshot) -> StepRepo
         if not difference or difference.pattern != "shape":
             report.errors[kind] = max(report.errors.get(kind, 0), held.error(expected))
         report.tensors += 1
-    return report

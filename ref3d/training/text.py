@@ -1,4 +1,4 @@
-"""Text files as byte tokens. The first 90% is for training, and the rest for validation."""
+"""Text files as tokens. The first 90% is for training, and the rest for validation."""
 
 import codecs
 import io
@@ -11,10 +11,10 @@ from dataclasses import dataclass
 import numpy as np
 
 from ref3d.errors import FileError, UsageError
+from ref3d.models.tokenizer import Tokenizer
 from ref3d.tensor.random import Field, Key
 
-VOCAB = 256
-VALIDATION_TOKENS = 2**17  # at most; of a longer text, evenly spaced windows are scored
+BYTES = Tokenizer()
 
 # UTF-32's little-endian mark begins with UTF-16's, so it comes first.
 _MARKS = {
@@ -33,11 +33,16 @@ class Corpus:
     tokens: np.ndarray
     seq_len: int
     name: str
+    tokenizer: Tokenizer
+
+    @property
+    def unit(self) -> str:
+        return "bytes" if self.tokenizer.files is None else "tokens"
 
     def __post_init__(self) -> None:
         if len(self.validation) <= self.seq_len:
             raise UsageError(
-                f"{self.name} is too short: it has {len(self.tokens)} bytes, and --seq-len "
+                f"{self.name} is too short: it has {len(self.tokens)} {self.unit}, and --seq-len "
                 f"{self.seq_len} needs {10 * (self.seq_len + 1)}, since a tenth is kept for "
                 "validation; use more text or a smaller --seq-len"
             )
@@ -55,9 +60,10 @@ class Corpus:
         places = Field((seed, "batch", step), (size,), (slice(0, size),)).uniform(np)
         return self._windows(self.training, places * (len(self.training) - self.seq_len))
 
-    def validation_batches(self, size: int) -> Iterator[tuple[np.ndarray, np.ndarray]]:
+    def validation_batches(self, size: int, most: int) -> Iterator[tuple[np.ndarray, np.ndarray]]:
+        """Of more than `most` tokens, evenly spaced windows are taken."""
         windows = (len(self.validation) - 1) // self.seq_len
-        count = min(windows, max(1, VALIDATION_TOKENS // self.seq_len))
+        count = min(windows, max(1, most // self.seq_len))
         starts = np.arange(count) * windows // count * self.seq_len
         for first in range(0, count, size):
             yield self._windows(self.validation, starts[first : first + size])
@@ -67,23 +73,21 @@ class Corpus:
         return rows[:, :-1].astype(np.int32), rows[:, 1:].astype(np.int32)
 
 
-def read_corpus(paths: Sequence[str], seq_len: int, encoding: str | None = None) -> Corpus:
-    """The files' text as UTF-8 with "\\n" line ends; with no files, Python's own help topics."""
-    if not paths:
-        from pydoc_data.topics import topics
-
-        text = "\n".join(topics[name] for name in sorted(topics))
-        return Corpus(np.frombuffer(text.encode(), np.uint8), seq_len, "Python's help topics")
+def read_corpus(
+    paths: Sequence[str], seq_len: int, encoding: str | None = None, tokenizer: Tokenizer = BYTES
+) -> Corpus:
+    """The files' text, with "\\n" line ends; with no files, Python's own help topics."""
+    dtype = np.uint8 if tokenizer.files is None else np.uint32
     # Through a nameless file, so that a large text is never all in this process's memory.
     try:
         with tempfile.TemporaryFile() as clean:
-            last = "\n"
-            for path in paths:
-                clean.write(b"" if last.endswith("\n") else b"\n")
-                for last in _read_text(path, encoding):
-                    clean.write(last.encode())
+            for text in _pieces(paths, encoding):
+                ids = (
+                    text.encode() if dtype is np.uint8 else np.array(tokenizer.encode(text), dtype)
+                )
+                clean.write(memoryview(ids))
             clean.flush()
-            tokens = np.frombuffer(mmap.mmap(clean.fileno(), 0, access=mmap.ACCESS_READ), np.uint8)
+            tokens = np.frombuffer(mmap.mmap(clean.fileno(), 0, access=mmap.ACCESS_READ), dtype)
     except FileError:
         raise
     except OSError as error:
@@ -91,8 +95,23 @@ def read_corpus(paths: Sequence[str], seq_len: int, encoding: str | None = None)
             f"cannot copy the text to a temporary file: {error.strerror}; "
             "free some space, or set TMPDIR"
         ) from None
-    name = paths[0] if len(paths) == 1 else f"the text of {len(paths)} files"
-    return Corpus(tokens, seq_len, name)
+    name = {0: "Python's help topics", 1: "".join(paths)}.get(
+        len(paths), f"the text of {len(paths)} files"
+    )
+    return Corpus(tokens, seq_len, name, tokenizer)
+
+
+def _pieces(paths: Sequence[str], encoding: str | None) -> Iterator[str]:
+    if not paths:
+        from pydoc_data.topics import topics
+
+        yield "\n".join(topics[name] for name in sorted(topics))
+    last = "\n"
+    for path in paths:
+        if not last.endswith("\n"):
+            yield "\n"
+        for last in _read_text(path, encoding):
+            yield last
 
 
 def read_lines(path: str) -> list[str]:
@@ -124,13 +143,13 @@ def _decode(path: str, encoding: str | None) -> Iterator[str]:
         blank = True
         try:
             with io.TextIOWrapper(raw, chosen or "utf-8") as text:
-                piece = text.read(2**20).removeprefix("\ufeff")
+                piece = _some_lines(text).removeprefix("\ufeff")
                 while piece:
                     if "\0" in piece:
                         raise binary
                     blank = blank and piece.isspace()
                     yield piece
-                    piece = text.read(2**20)
+                    piece = _some_lines(text)
         except LookupError:
             raise UsageError(f"unknown --encoding {chosen!r}; try cp1252, say, or gbk") from None
         except UnicodeError as error:
@@ -140,3 +159,8 @@ def _decode(path: str, encoding: str | None) -> Iterator[str]:
             ) from None
     if blank:
         raise UsageError(f"{path} is empty; give a file with some text in it")
+
+
+def _some_lines(text: io.TextIOWrapper) -> str:
+    """Up to a line's end, so that no word is cut in two before it is tokenized."""
+    return text.read(2**20) + text.readline(2**20)

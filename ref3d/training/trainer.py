@@ -1,9 +1,11 @@
 """The training step. Read `Trainer._step` first: every feature composes around those lines."""
 
 import math
+import os
 from collections.abc import Callable, Mapping
 from contextlib import AbstractContextManager
 from dataclasses import dataclass
+from pathlib import Path
 from time import perf_counter
 from typing import Any
 
@@ -22,8 +24,10 @@ from ref3d.tensor import Mesh, ParallelTensor
 from ref3d.tensor.autograd import frugal, recording, setting
 from ref3d.tensor.random import Key, check_key
 from ref3d.trace.recorder import scope
+from ref3d.training import saving
 from ref3d.training.batches import Loss, as_batch, attach_losses, cut_inputs
 from ref3d.training.buckets import Buckets
+from ref3d.training.checkpoint import Checkpoint
 from ref3d.training.layout import Layout
 from ref3d.training.model import Layers, Memory, Model
 from ref3d.training.optimizers import AdamW, Optimizer
@@ -192,19 +196,30 @@ class Trainer:
         for weight in filter(locals_.__contains__, self._frozen):
             weight.local = locals_[weight].astype(weight.dtype)
 
-    def state(self) -> dict[str, dict[str, ParallelTensor]]:
-        """Copies of this rank's "weight", last "gradient" and optimizer state, each by name."""
+    def save(self, folder: str | os.PathLike[str]) -> None:
+        """Write the weights, the optimizer's state and the step to a new folder, all or nothing."""
+        saving.save(self, Path(folder).absolute(), {}, {})
+
+    def load(self, folder: str | os.PathLike[str]) -> None:
+        """Go on from what `save` wrote, under whatever layout."""
+        saving.load(self, Checkpoint(folder))
+
+    def state(self, *kinds: str) -> dict[str, dict[str, ParallelTensor]]:
+        """Copies of this rank's "weight", last "gradient" and optimizer state, each by name.
+
+        Name some kinds to copy only those.
+        """
         names = {weight: name for name, weight in self._model.weights.items()}
-        state = {"gradient": {}, "weight": {names[w]: w.detach() * 1 for w in self._frozen}}
+        state: dict[str, Any] = {kind: {} for kind in kinds or ("gradient", "weight")}
+        if "weight" in state:
+            state["weight"] = {names[weight]: weight.detach() * 1 for weight in self._frozen}
         for bucket in self._buckets:
-            flats = {"gradient": widen(bucket.own_grad) / self._grad_scale}
-            flats |= {
-                "weight": bucket.own_weights,
-                **dict(zip(self.optimizer.state_names, bucket.state)),
-            }
+            flats = {"gradient": bucket.own_grad, "weight": bucket.own_weights}
+            flats |= zip(self.optimizer.state_names, bucket.state)
             if is_half(bucket.dtype):
                 flats["master"] = bucket.master
-            for kind, flat in flats.items():
+            for kind in filter(flats.__contains__, kinds or flats):
+                flat = widen(flats[kind]) / self._grad_scale if kind == "gradient" else flats[kind]
                 tensors = zip(map(names.__getitem__, bucket.members), bucket.tensors(flat))
                 state.setdefault(kind, {}).update(tensors)
         return state

@@ -121,7 +121,7 @@ class Bucket:
             if weight in locals_:
                 view[...] = locals_[weight]
         self.master[...] = whole[self.own]
-        self._publish()
+        self.publish()
 
     def release(self) -> None:
         if self.zero == 3 and self.weights is not None:
@@ -196,9 +196,9 @@ class Bucket:
         for block in row_blocks(self.master):
             g, state = widen(self.own_grad[block]) * grad_scale, [s[block] for s in self.state]
             self.optimizer.update(self.master[block], g, state, lr, decay, count)
-        self._publish()
+        self.publish()
 
-    def _publish(self) -> None:
+    def publish(self) -> None:
         """From the master weights to those that the layers use."""
         if is_half(self.dtype):
             self.own_weights[...] = self.master

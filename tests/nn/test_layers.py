@@ -59,7 +59,7 @@ def test_cross_entropy_equals_its_plain_twin_with_ignored_targets(data, shape):
     [
         (nn.gelu, plain.gelu, [(3, 90, 200)]),
         (partial(layer_norm, eps=1e-5), plain.layer_norm, [(3, 90, 200), (200,), (200,)]),
-        (attend, plain.attention, [(3, 150, 5, 3, 4)]),
+        (attend, plain.attention, [(3, 150, 2, 5, 4)]),
         (attend, plain.attention, [(30, 40, 4, 3, 2)]),
     ],
 )

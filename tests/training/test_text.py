@@ -63,5 +63,5 @@ def test_training_never_sees_the_last_tenth_and_validation_sees_only_that(tmp_pa
     assert np.array_equal(targets, inputs + 1)
     assert (inputs.min(), targets.max()) == (20, 109)
     assert not np.array_equal(inputs, corpus.batch(0, 2, 2000)[0])
-    scored = np.concatenate([targets for _, targets in corpus.validation_batches(2)])
+    scored = np.concatenate([targets for _, targets in corpus.validation_batches(2, 99)])
     assert scored.ravel().tolist() == list(range(111, 120))

@@ -1,0 +1,62 @@
+"""Continue prompts with a pretrained model or a checkpoint, over tp × pp × dp."""
+
+import argparse
+from dataclasses import asdict
+from typing import Any
+
+from ref3d.cli.flags import add_backend_flags, adder, at_least
+from ref3d.cli.terminal import printable, to_json
+from ref3d.inference import generate
+from ref3d.models.gpt import DTYPES
+from ref3d.training import Layout
+
+
+def add_flags(parser: argparse.ArgumentParser) -> None:
+    add, text = adder(parser, "text"), {"type": str, "required": True}
+    add("--model", None, "a Hub name, a Hugging Face folder or a checkpoint", metavar="M", **text)
+    add(
+        "--prompt", None, "to continue; repeat it for more", action="append", metavar="TEXT", **text
+    )
+    add("--max-new-tokens", None, "for each prompt (default: 32, or what the context has room for)")
+    number = {"type": at_least(0, float), "metavar": "X"}
+    add("--temperature", 1.0, "0 is greedy", **number)
+    add("--top-k", None, "choose among this many of the likeliest tokens")
+    add("--top-p", 1.0, "choose among the likeliest tokens that make up this share", **number)
+    add("--seed", 0, "of the choices", type=int)
+    add("--dtype", None, "(default: float32, or a checkpoint's float64)", choices=DTYPES)
+    add("--trace", None, "record the run, for `ref3d view` or Perfetto", type=str, metavar="FILE")
+    add("--json", False, "print a line of tokens, text and seconds per prompt", action="store_true")
+    add = adder(parser, "layout, which never changes the result")
+    add("--tp", 1, "tensor-parallel ranks")
+    add("--pp", 1, "pipeline-parallel ranks")
+    add("--dp", 1, "replicas, which share the prompts out")
+    add("--microbatches", None, "groups of prompts in flight per replica (default: --pp)")
+    add_backend_flags(add)
+
+
+def run(flags: argparse.Namespace) -> int:
+    def taken(names: str) -> dict[str, Any]:
+        return {name: getattr(flags, name) for name in names.split()}
+
+    started = False
+
+    def show_first(prompt: int, piece: str) -> None:
+        """The first prompt's text appears as it comes. The others' would get mixed up in it."""
+        nonlocal started
+        if prompt == 0 and not flags.json:
+            print(printable(("" if started else flags.prompt[0]) + piece), end="", flush=True)
+            started = True
+
+    layout = Layout(**taken("tp pp dp microbatches algorithm node_size"))
+    options = taken("max_new_tokens temperature top_k top_p seed dtype backend device trace")
+    results = generate(flags.model, flags.prompt, layout=layout, on_text=show_first, **options)
+    for number, (prompt, result) in enumerate(zip(flags.prompt, results)):
+        if flags.json:
+            print(to_json(asdict(result)))
+        else:
+            print(
+                ""
+                if number == 0 and started
+                else "\n" * bool(number) + printable(prompt + result.text)
+            )
+    return 0

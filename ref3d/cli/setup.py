@@ -1,0 +1,147 @@
+"""From the flags of `train` or `verify` to a run and its text: new, fine-tuning, or resumed."""
+
+import argparse
+import hashlib
+import os
+from collections.abc import Mapping
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+from ref3d.cli.flags import OPTIMIZERS, read_pipeline
+from ref3d.cli.terminal import check_not_an_input
+from ref3d.comm.launch import check_world_size
+from ref3d.comm.registry import choose
+from ref3d.errors import UsageError
+from ref3d.inference.sources import from_checkpoint, load_model
+from ref3d.models import GPTConfig
+from ref3d.models.saved import SavedModel
+from ref3d.models.tokenizer import Tokenizer
+from ref3d.trace.file import check_writable
+from ref3d.training import Layout, WarmupCosine
+from ref3d.training.checkpoint import Checkpoint, steps_in
+from ref3d.training.run import Run
+from ref3d.training.text import Corpus, read_corpus
+
+SHAPE = ("layers", "heads", "width")
+INHERITED = (
+    *(*SHAPE, "model", "seq_len", "dropout", "dtype", "batch_size", "seed"),
+    *("optimizer", "lr", "warmup", "weight_decay", "clip"),
+)
+FINE_TUNING = {"lr": 3e-5, "batch_size": 4}  # defaults that suit a pretrained model
+
+
+def set_up(flags: argparse.Namespace) -> tuple[Run, Corpus]:
+    if flags.trace is not None:
+        check_not_an_input(flags.trace, [*flags.files, flags.schedule])
+        check_writable(flags.trace)
+    pipeline = read_pipeline(flags)
+    ranks = check_world_size(flags.tp * flags.dp * pipeline["pp"], flags.backend)
+    where = choose(flags.backend, flags.device, ranks)
+    resumed = Checkpoint(flags.resume) if getattr(flags, "resume", None) is not None else None
+    start = _resume(flags, resumed) if resumed else _pretrained(flags)
+    _check_out(flags, resumed)
+
+    def taken(*names: str) -> dict[str, Any]:
+        return {name: getattr(flags, name) for name in names}
+
+    config = start.config if start else GPTConfig(**taken(*SHAPE, "seq_len"))
+    config = replace(config, **taken("dropout", "dtype"))
+    if flags.seq_len > config.seq_len:
+        raise UsageError(
+            f"the model's context is {config.seq_len}; use a --seq-len of that or less"
+        )
+    if flags.microbatches and isinstance(pipeline["schedule"], str):  # the rest would be empty
+        pipeline["microbatches"] = min(flags.microbatches, flags.batch_size)
+    others = taken("tp", "dp", "zero", "sequence_parallel", "recompute", "bucket_bytes")
+    layout = Layout(**pipeline, **others, **taken("algorithm", "node_size"))
+    kind = OPTIMIZERS[flags.optimizer]
+    if flags.warmup is None:
+        flags.warmup = min(100, flags.steps // 10)
+    if flags.weight_decay is None:
+        flags.weight_decay = kind.weight_decay
+    optimizer = kind(WarmupCosine(flags.lr, flags.warmup, flags.steps), **taken("weight_decay"))
+    run = Run(
+        config,
+        layout,
+        optimizer,
+        flags.steps,
+        flags.batch_size,
+        flags.seq_len,
+        flags.clip or None,
+        flags.seed,
+        *where,
+        start,
+        resumed,
+    )
+    run.check()
+
+    corpus = read_corpus(
+        flags.files, flags.seq_len, flags.encoding, start.tokenizer if start else Tokenizer()
+    )
+    if corpus.tokens.max() >= config.vocab:
+        raise UsageError(
+            "the model's tokenizer gives ids outside its vocabulary; get matching files"
+        )
+    text = {"files": list(map(os.path.abspath, flags.files)), "encoding": flags.encoding}
+    text["sha256"] = hashlib.sha256(corpus.tokens.data).hexdigest()
+    if resumed and text["sha256"] != resumed.manifest["text"]["sha256"]:
+        raise UsageError(
+            f"{corpus.name} is not the text that {resumed.folder} was trained on; give that text, "
+            "or start a new run from its weights with --model"
+        )
+    return replace(run, about={"settings": taken(*INHERITED, "steps"), "text": text}), corpus
+
+
+def _adopt(flags: argparse.Namespace, settings: Mapping[str, Any], source: object) -> None:
+    for name, value in settings.items():
+        if name in flags.given and getattr(flags, name) != value:
+            flag = "--" + name.replace("_", "-")
+            has = f"{flag} {value}" if value is not None else f"no {flag}"
+            raise UsageError(
+                f"{flag} {getattr(flags, name)} conflicts with {source}, which has {has}; leave it out"
+            )
+        setattr(flags, name, value)
+
+
+def _pretrained(flags: argparse.Namespace) -> SavedModel | None:
+    if flags.model is None:
+        return None
+    model = load_model(flags.model)
+    _adopt(flags, {name: getattr(model.config, name) for name in SHAPE}, flags.model)
+    defaults = FINE_TUNING | {"seq_len": min(flags.seq_len, model.config.seq_len)}
+    vars(flags).update({name: value for name, value in defaults.items() if name not in flags.given})
+    return model
+
+
+def _resume(flags: argparse.Namespace, saved: Checkpoint) -> SavedModel:
+    model, manifest = from_checkpoint(saved), saved.manifest
+    _adopt(flags, {name: manifest["settings"][name] for name in INHERITED}, saved.folder)
+    planned, done = manifest["settings"]["steps"], manifest["step"]
+    flags.steps = flags.steps if "steps" in flags.given else planned
+    if flags.steps < planned:
+        raise UsageError(f"{saved.folder} is of a run of {planned} steps; --steps may only grow")
+    if flags.steps <= done:
+        raise UsageError(f"{saved.folder} has finished its {done} steps; raise --steps to go on")
+    if not flags.files:
+        flags.files = manifest["text"]["files"]
+    flags.encoding = flags.encoding or manifest["text"]["encoding"]
+    return model
+
+
+def _check_out(flags: argparse.Namespace, resumed: Checkpoint | None) -> None:
+    if getattr(flags, "out", None) is None:
+        if getattr(flags, "save_every", None):
+            raise UsageError("--save-every needs a place to save; add --out DIR")
+        return
+    out = Path(flags.out).absolute()
+    nearest = next(folder for folder in (out, *out.parents) if folder.exists())
+    if not nearest.is_dir() or not os.access(nearest, os.W_OK):
+        raise UsageError(f"cannot make checkpoints in {flags.out}; choose another --out")
+    if steps := steps_in(out):
+        newest = steps[max(steps)]
+        if not resumed or not newest.samefile(resumed.folder):
+            raise UsageError(
+                f"{flags.out} holds a run already, up to {newest.name}; go on with it by "
+                f"--resume {flags.out}, or choose another --out"
+            )

@@ -1,0 +1,109 @@
+"""What each rank does to generate text.
+
+A token depends on the one before, so one sequence would keep a single stage busy. A replica's
+prompts therefore form groups that chase each other through the stages:
+
+    stage 0   a  b  a  b        The last stage picks a group's next tokens, and tells all
+    stage 1      a  b  a  b     the others, which then know which sequences go on.
+"""
+
+import logging
+from collections import deque
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from time import perf_counter
+
+import numpy as np
+
+from ref3d.arrays import widen
+from ref3d.comm.communicator import Communicator
+from ref3d.comm.endpoint import Handle
+from ref3d.models.sampling import Sampler
+from ref3d.models.saved import SavedModel
+from ref3d.nn.cache import KVCache
+from ref3d.pipeline.stage import deal
+from ref3d.tensor import ParallelTensor
+from ref3d.tensor.autograd import no_grad
+from ref3d.training import Layout
+
+stream = logging.getLogger("ref3d.stream")  # each new token, as the record's `news`
+
+
+@dataclass(frozen=True)
+class Request:
+    model: SavedModel
+    dtype: str | None
+    layout: Layout
+    prompts: Sequence[Sequence[int]]
+    max_new_tokens: int
+    sampler: Sampler
+
+
+@dataclass
+class _Group:
+    unseen: dict[int, Sequence[int]]  # by prompt: the tokens that the model has yet to be given
+    cache: KVCache = field(default_factory=KVCache)
+    chosen: Sequence[int] | None = None  # on the last stage, the tokens that it has just picked
+    in_flight: bool = False
+
+
+def decode(comm: Communicator, request: Request) -> dict[int, tuple[list[int], float]]:
+    """The new tokens of this replica's prompts, and the seconds until each was complete."""
+    layout = request.layout
+    mesh = layout.make_mesh(comm)
+    pp, model = mesh.group("pp"), request.model.build(mesh, dtype=request.dtype).eval()
+    everything = list(model.layers.values())
+    layers, last = everything[deal(everything, pp.size, pp.size)[pp.rank]], pp.size - 1
+    mine = range(mesh.coords["dp"], len(request.prompts), layout.dp)
+    for layer in layers if mine else ():
+        for weight in layer.parameters():
+            weight.local  # noqa: B018 (read it now, so that the times leave loading out)
+    comm.barrier()
+
+    count = min(len(mine), layout.microbatches or pp.size)
+    groups = deque(_Group({i: request.prompts[i] for i in mine[g::count]}) for g in range(count))
+    new: dict[int, list[int]] = {prompt: [] for prompt in mine}
+    seconds, began, sends = {}, perf_counter(), list[Handle[None]]()
+
+    def collect(group: _Group) -> None:
+        """Learn the group's latest tokens, and drop the sequences that they end."""
+        chosen = group.chosen if group.chosen is not None else pp.recv(last).tolist()
+        prompts, group.unseen = list(group.unseen), {}
+        for prompt, token in zip(prompts, chosen):
+            new[prompt].append(token)
+            seconds[prompt] = perf_counter() - began
+            if pp.rank == mesh.coords["tp"] == 0:
+                stream.info("token", extra={"news": (prompt, token)})
+            if (
+                len(new[prompt]) < request.max_new_tokens
+                and token not in request.model.tokenizer.end_tokens
+            ):
+                group.unseen[prompt] = [token]
+
+    def forward(group: _Group) -> None:
+        group.cache.advance({prompt: len(tokens) for prompt, tokens in group.unseen.items()})
+        if pp.rank == 0:
+            x = ParallelTensor.from_dense(np.concatenate(list(group.unseen.values()))[None], mesh)
+        else:
+            x = ParallelTensor.from_dense(pp.recv(pp.rank - 1), mesh)
+        for layer in layers:
+            x = layer(x, group.cache)
+        if pp.rank < last:
+            return pp.send(x.local, pp.rank + 1)
+        rows = zip(widen(x.to_dense()), group.unseen)
+        group.chosen = [
+            request.sampler.choose(row, prompt, len(new[prompt])) for row, prompt in rows
+        ]
+        sends.extend(pp.isend(np.array(group.chosen), stage) for stage in range(last))
+
+    with no_grad():
+        while groups:
+            if (group := groups.popleft()).in_flight:
+                collect(group)
+            if group.unseen:
+                forward(group)
+                group.in_flight = True
+                groups.append(group)
+    for handle in sends:
+        handle.wait()
+    return {prompt: (new[prompt], seconds[prompt]) for prompt in mine}

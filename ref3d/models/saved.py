@@ -1,0 +1,57 @@
+"""A model on disk, from which each rank reads only its own slices."""
+
+from collections.abc import Callable
+from dataclasses import dataclass, replace
+from functools import partial
+from typing import Any
+
+import numpy as np
+
+from ref3d.arrays import Array, as_dtype
+from ref3d.errors import FileError
+from ref3d.layout.sharding import Slices, shape_of
+from ref3d.models.gpt import GPT, GPTConfig
+from ref3d.models.tokenizer import Tokenizer
+from ref3d.nn import Parameter
+from ref3d.tensor import Mesh
+
+STORED = {"F64": "float64", "F32": "float32", "F16": "float16", "BF16": "bfloat16"}
+
+
+@dataclass(frozen=True)
+class SavedModel:
+    """What `load_model` returns. It holds no weights, and can be passed to the ranks."""
+
+    config: GPTConfig
+    tokenizer: Tokenizer
+    _read: Callable[[str, Slices], np.ndarray]  # part of a weight, by ref3d's name
+
+    def build(self, mesh: Mesh, *, dtype: str | None = None, dropout: float = 0.0) -> GPT:
+        """The model on this mesh. A weight is read when it is first used."""
+        model = GPT(mesh, replace(self.config, dtype=dtype or self.config.dtype, dropout=dropout))
+        for name, weight in model.named_parameters().items():
+            weight._source = partial(self._shard, name, weight)
+        return model
+
+    def _shard(self, name: str, weight: Parameter) -> Array:
+        if 0 in (shape := shape_of(weight.slices)):
+            return weight.mesh.xp.empty(shape, weight.dtype)
+        return weight.mesh._place(
+            np.ascontiguousarray(self._read(name, weight.slices), weight.dtype)
+        )
+
+
+def read_slices(path: str, key: str, slices: Slices) -> np.ndarray:
+    with open_tensors(path) as file:
+        stored = file.get_slice(key)
+        as_dtype(STORED[stored.get_dtype()])  # safetensors needs bfloat16 to be loaded
+        return stored[slices] if slices else file.get_tensor(key)
+
+
+def open_tensors(path: str) -> Any:
+    from safetensors import SafetensorError, safe_open
+
+    try:
+        return safe_open(path, "np")
+    except (SafetensorError, OSError) as error:
+        raise FileError(f"{path} is missing or damaged ({error}); get a whole copy") from None
