@@ -70,7 +70,7 @@ def predict(config, rows, layout):
 if __name__ == "__main__":
     print(machine())
     for title, ((config, rows), layouts) in CASES.items():
-        print(f"\n{title}: {config}, batch {rows}")
+        print(f"\n{title}: width {config.width}, {rows} sequences of {config.seq_len}")
         print(f"{'':54}{'predicted':>16}{'measured':>18}")
         dense = None
         for layout in [Layout(), *layouts]:

@@ -13,6 +13,8 @@ from hypothesis import settings
 import ref3d
 from ref3d import Mesh, nn
 from ref3d.models import GPT, GPTConfig
+from ref3d.models.saved import SavedModel
+from ref3d.models.tokenizer import Tokenizer
 from ref3d.testing import assert_trains_like_dense
 from ref3d.training import Trainer
 
@@ -49,6 +51,12 @@ def roughen(model):
 
 def rough_gpt(config):
     return lambda mesh: roughen(GPT(mesh, config)).layers
+
+
+def saved_model(config):
+    """A model with rough weights, as if it had been loaded."""
+    weights = {k: w.local for k, w in roughen(GPT(Mesh(), config)).named_parameters().items()}
+    return SavedModel(config, Tokenizer(), lambda name, slices: weights[name][slices])
 
 
 def check_gpt(config, layout, rows=7, **options):

@@ -99,7 +99,8 @@ def _adopt(flags: argparse.Namespace, settings: Mapping[str, Any], source: objec
             flag = "--" + name.replace("_", "-")
             has = f"{flag} {value}" if value is not None else f"no {flag}"
             raise UsageError(
-                f"{flag} {getattr(flags, name)} conflicts with {source}, which has {has}; leave it out"
+                f"{flag} {getattr(flags, name)} conflicts with {source}, which has {has}; "
+                "leave it out"
             )
         setattr(flags, name, value)
 

@@ -106,7 +106,8 @@ def _room(model: SavedModel, prompts: list[list[int]], asked: int | None) -> int
     room = context + 1 - longest
     if room < 1:
         raise UsageError(
-            f"a prompt is too long: it has {longest} tokens, and the model's context is {context}; shorten it"
+            f"a prompt is too long: it has {longest} tokens, and the model's context is "
+            f"{context}; shorten it"
         )
     if asked is not None and whole_number("max_new_tokens", asked, 1) > room:
         raise UsageError(

@@ -5,6 +5,7 @@ import logging
 import re
 from collections.abc import Mapping
 from dataclasses import dataclass
+from importlib import import_module
 from pathlib import Path
 from typing import Any
 
@@ -41,12 +42,18 @@ def download(name: str) -> Path:
     hub = tokenizer.need("huggingface_hub")
     logging.getLogger("huggingface_hub").setLevel(logging.ERROR)
 
+    class Bar(import_module("huggingface_hub.utils").tqdm):  # type: ignore[misc]
+        """Shown only if the download takes a while."""
+
+        def __init__(self, *args: Any, **options: Any) -> None:
+            super().__init__(*args, **options | {"delay": 2, "leave": False})
+
     def fetch(*patterns: str) -> Path:
         try:
-            return Path(hub.snapshot_download(name, allow_patterns=list(patterns)))
+            return Path(hub.snapshot_download(name, allow_patterns=list(patterns), tqdm_class=Bar))
         except Exception as error:
             raise FileError(
-                f"{name} is no folder, and cannot be fetched from the Hub ({type(error).__name__}); "
+                f"{name} is no folder, and the Hub does not give it ({type(error).__name__}); "
                 "check the name and the network, and log in if the model is gated"
             ) from None
 

@@ -3,7 +3,7 @@
 One table serves both ways. Each of our weights has a dim that ranks cut: heads, say. One index of
 that dim stands for some consecutive rows, or columns, of each of its parts there:
 
-    attention.qkv[h]  =  q_proj[h·group·d : (h+1)·group·d],  k_proj[h·d : (h+1)·d],  v_proj[the same]
+    qkv[h]  =  q_proj[h·group·d : (h+1)·group·d],  k_proj[h·d : (h+1)·d],  v_proj[likewise]
 """
 
 import math

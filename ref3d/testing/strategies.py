@@ -127,7 +127,7 @@ def layouts(draw: st.DrawFn, layers: int | None = None, max_ranks: int = 8) -> L
 
 @st.composite
 def gpt_runs(draw: st.DrawFn, max_ranks: int = 8) -> tuple[GPTConfig, Layout]:
-    """A tiny float64 GPT-2 or Llama with dropout, and a layout for it. Nothing need divide evenly."""
+    """A tiny float64 GPT-2 or Llama with dropout, and a layout. Nothing need divide evenly."""
     layout, heads = draw(layouts(8, max_ranks)), draw(st.integers(1, 3))
     config = GPTConfig(
         vocab=draw(st.integers(2, 11)),

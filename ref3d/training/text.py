@@ -82,10 +82,10 @@ def read_corpus(
     try:
         with tempfile.TemporaryFile() as clean:
             for text in _pieces(paths, encoding):
-                ids = (
-                    text.encode() if dtype is np.uint8 else np.array(tokenizer.encode(text), dtype)
+                as_bytes = tokenizer.files is None  # which needs no list of ids
+                clean.write(
+                    text.encode() if as_bytes else np.array(tokenizer.encode(text), dtype).tobytes()
                 )
-                clean.write(memoryview(ids))
             clean.flush()
             tokens = np.frombuffer(mmap.mmap(clean.fileno(), 0, access=mmap.ACCESS_READ), dtype)
     except FileError:

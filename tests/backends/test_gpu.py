@@ -9,10 +9,11 @@ import numpy as np
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
-from support import TINY, check_gpt, examples, python, token_batches
+from support import TINY, check_gpt, examples, python, saved_model, token_batches
 
 import ref3d
 from ref3d import DeadlockError, Mesh, MismatchError, ParallelTensor, Partial, RankError, Shard, nn
+from ref3d.inference import generate
 from ref3d.models import GPT
 from ref3d.pipeline.schedules import SCHEDULES
 from ref3d.testing import Sharded, assert_backend_conforms, assert_matches_dense
@@ -203,3 +204,26 @@ def test_with_no_cupy_there_is_no_silent_fallback(monkeypatch):
     for options in ({"backend": "nccl"}, {"device": "cuda"}):
         with pytest.raises(ref3d.Ref3dError, match=r'CuPy is not installed.*"cuda12" or "cuda13"'):
             ref3d.launch(lambda comm: None, 1, **options)
+
+
+def test_a_llama_generates_and_its_checkpoint_moves_between_devices(gpus, tmp_path):
+    config = replace(TINY, family="llama", kv_heads=1, seq_len=12)
+    [batch], place = token_batches(config, 4, steps=1), where(gpus, 4)
+    texts = [
+        [each.tokens for each in generate(saved_model(config), [[1, 2], [3]], **options)]
+        for options in ({"backend": "threads"}, {"layout": Layout(tp=2, pp=2), **place})
+    ]
+    assert texts[0] == texts[1]
+
+    def program(comm, layout, load):
+        trainer = Trainer(comm, lambda m: GPT(m, config).layers, nn.cross_entropy, layout=layout)
+        trainer.load(tmp_path / "c") if load else (
+            trainer.step(*batch),
+            trainer.save(tmp_path / "c"),
+        )
+        return trainer.step(*batch).loss, trainer.evaluate(*batch)
+
+    expected = ref3d.launch(program, 4, args=(Layout(tp=2, dp=2, zero=1), False), **place)[0]
+    for options in ({"backend": "threads"}, place):
+        resumed = ref3d.launch(program, 2, args=(Layout(pp=2), True), **options)[0]
+        assert resumed == pytest.approx(expected, rel=1e-9)

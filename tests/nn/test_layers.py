@@ -22,6 +22,11 @@ LAYERS = {
     "dropout": lambda mesh: nn.Dropout(0.4),
     "mlp": lambda mesh: nn.MLP(mesh, 6, 7, **F64),
     "attention": lambda mesh: nn.CausalSelfAttention(mesh, 6, 3, dropout=0.3, **F64),
+    "rms norm": lambda mesh: nn.RMSNorm(mesh, 6, **F64),
+    "gated mlp": lambda mesh: nn.MLP(mesh, 6, 7, gated=True, **F64),
+    "grouped rotary attention": lambda mesh: nn.CausalSelfAttention(
+        mesh, 6, 4, kv_heads=2, head_dim=2, rope_theta=9, dropout=0.3, **F64
+    ),
     "attention in float32": lambda mesh: nn.CausalSelfAttention(mesh, 6, 2),
 }
 

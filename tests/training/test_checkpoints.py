@@ -1,0 +1,226 @@
+import errno
+import json
+import os
+import shutil
+import signal
+import subprocess
+import sys
+from dataclasses import replace
+from pathlib import Path
+
+import numpy as np
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+from support import TINY, eventually, examples, python, token_batches, with_trainer
+
+from ref3d import RankError
+from ref3d.cli import main
+from ref3d.testing.strategies import gpt_runs, layouts
+from ref3d.training import SGD, AdamW, Layout, LossScale, WarmupCosine
+
+SMALL = "--layers 2 --heads 1 --width 4 --seq-len 4 --batch-size 32 --dropout 0.1 --dtype float64"
+VERSION_1 = Path(__file__).with_name("checkpoint-version-1")
+TEXT = "To be sharded, or not to be sharded.\n" * 3
+
+
+@examples(12)
+@given(st.data(), gpt_runs(6), st.sampled_from([AdamW(WarmupCosine(1e-3, 1, 4)), SGD(0.3, 0.9)]))
+def test_saving_under_one_layout_and_going_on_under_another_equals_the_unbroken_run(
+    tmp_path_factory, data, run, optimizer
+):
+    (config, before), folder = run, tmp_path_factory.mktemp("run") / "step-2"
+    after, batches = data.draw(layouts(config.layers, 6)), token_batches(config, 5, steps=4)
+
+    def go_on(trainer):
+        losses = [trainer.step(*batch).loss for batch in batches[2:]]
+        return np.concatenate([losses, *(w.ravel() for w in trainer.dense_weights().values())])
+
+    def unbroken(trainer):
+        for batch in batches[:2]:
+            trainer.step(*batch)
+        trainer.save(folder)
+        return go_on(trainer)
+
+    options = {"optimizer": optimizer, "clip": 0.1}
+    expected = with_trainer(unbroken, before, config, **options)[0]
+    resumed = with_trainer(lambda t: t.load(folder) or go_on(t), after, config, **options)[-1]
+    np.testing.assert_allclose(resumed, expected, rtol=1e-9, atol=1e-10)
+    for tensors in json.loads((folder / "manifest.json").read_text())["tensors"].values():
+        for each in tensors.values():  # every element is stored once
+            assert sum(np.prod(piece["shape"]) for piece in each["pieces"]) == np.prod(
+                each["shape"]
+            )
+
+
+def test_a_16_bit_run_keeps_its_master_weights_and_loss_scale(tmp_path):
+    config, batches = replace(TINY, dtype="float16"), token_batches(TINY, 4, steps=8)
+
+    def run(trainer, resume):
+        if resume:
+            trainer.load(tmp_path / "c")
+        else:
+            for batch in batches[:5]:
+                trainer.step(*batch)
+            trainer.save(tmp_path / "c")
+        return [trainer.step(*batch).loss for batch in batches[5:]], trainer.loss_scale
+
+    options = {"loss_scale": LossScale(2.0**17, growth_interval=3)}
+    a, b = (
+        with_trainer(lambda t, r=r: run(t, r), Layout(dp=2, zero=2), config, **options)[0]
+        for r in (0, 1)
+    )
+    assert a == b
+
+
+def test_a_checkpoint_of_other_layers_or_another_optimizer_is_refused(tmp_path):
+    with_trainer(lambda trainer: trainer.save(tmp_path / "c"), Layout())
+    for config, options in [(replace(TINY, layers=3), {}), (TINY, {"optimizer": SGD()})]:
+        with pytest.raises(RankError, match="does not fit this trainer"):
+            with_trainer(lambda trainer: trainer.load(tmp_path / "c"), Layout(), config, **options)
+    with pytest.raises(RankError, match="exists already"):
+        with_trainer(lambda trainer: trainer.save(tmp_path / "c"), Layout())
+
+
+@pytest.fixture
+def train(tmp_path, monkeypatch, capsys):
+    monkeypatch.chdir(tmp_path)
+    Path("a.txt").write_text(TEXT)
+
+    def train(flags, backend="threads"):
+        capsys.readouterr()
+        return main(
+            f"train --sample 0 --backend {backend} {flags}".split()
+        ), capsys.readouterr().err
+
+    return train
+
+
+def figures(path):
+    lines = map(json.loads, Path(path).read_text().splitlines())
+    return np.array([[line[key] for key in ("step", "loss", "grad_norm", "lr")] for line in lines])
+
+
+def test_a_resume_inherits_all_but_the_layout_and_out(train, capsys):
+    assert (
+        train(
+            f"a.txt {SMALL} --steps 4 --lr .01 --seed 3 --tp 2 --out run --save-every 2 --metrics a"
+        )[0]
+        == 0
+    )
+    shutil.copy("a", "b")
+    assert train("--resume run/step-2 --pp 2 --dp 2 --zero 3 --lr 1e-2 --metrics b", "shm")[0] == 0
+    np.testing.assert_allclose(figures("b"), figures("a"), rtol=1e-9)
+    assert sorted(os.listdir("run")) == ["step-2", "step-4"]
+    shutil.move("a.txt", "moved.txt")
+    assert train("moved.txt --resume run --steps 10 --out run --metrics c")[0] == 0
+    assert figures("c")[:, 0].tolist() == [5, 6, 7, 8, 9, 10]
+    assert main("generate --model run --prompt To --prompt be --pp 2 --json".split()) == 0
+    lines = [json.loads(line) for line in capsys.readouterr().out.splitlines()]
+    assert [(list(line), len(line["tokens"])) for line in lines] == [
+        (["tokens", "text", "seconds"], 3)
+    ] * 2
+
+
+def test_a_version_1_checkpoint_goes_on_as_its_own_run_did(train):
+    assert train(f"a.txt --resume {VERSION_1} --dp 2 --metrics m")[0] == 0
+    np.testing.assert_allclose(figures("m"), figures(VERSION_1 / "metrics.jsonl")[1:], rtol=1e-9)
+
+
+def rewrite(name, change):
+    return lambda: Path(name).write_bytes(change(Path(name).read_bytes()))
+
+
+SHARD, MANIFEST = "run/step-1/rank1-0.safetensors", "run/step-1/manifest.json"
+
+
+@pytest.mark.parametrize(
+    ("spoil", "flags", "message"),
+    [
+        (rewrite(SHARD, lambda b: b[:-1]), "", f"{SHARD} is truncated"),
+        (rewrite(SHARD, lambda b: b[:-1] + bytes([b[-1] ^ 1])), "", f"{SHARD} has been altered"),
+        (lambda: os.remove(SHARD), "", f"{SHARD} is missing"),
+        (lambda: os.remove(MANIFEST), "", f"{MANIFEST} is missing"),
+        (rewrite(MANIFEST, lambda b: b[:99]), "", f"{MANIFEST} is damaged"),
+        (
+            rewrite(MANIFEST, lambda b: b.replace(b'"step": 1', b'"step": 2')),
+            "",
+            "has been altered",
+        ),
+        (rewrite(MANIFEST, lambda b: b.replace(b'"version": 1', b'"version": 2')), "", "version 2"),
+        (rewrite("a.txt", bytes.upper), "", "a.txt is not the text"),
+        (None, "--lr 0.5", "--lr 0.5 conflicts"),
+        (None, "--width=8", "--width 8 conflicts"),
+        (None, "--steps 2", "may only grow"),
+        (None, "--save-every 1", "add --out"),
+        (None, "--out a.txt", "choose another --out"),
+    ],
+)
+def test_a_damaged_checkpoint_or_a_conflict_is_named(train, spoil, flags, message):
+    shutil.copytree(VERSION_1, "run")
+    if spoil:
+        spoil()
+    code, error = train(f"a.txt --resume run {flags}")
+    assert (code, error.count("\n")) == (2, 1)
+    assert message in error
+
+
+def test_an_existing_run_is_never_overwritten(train):
+    assert train(f"a.txt {SMALL} --steps 2 --out run --save-every 1")[0] == 0
+    for flags in (f"a.txt {SMALL} --steps 9", "--resume run/step-1"):
+        assert "holds a run already" in train(f"{flags} --out run")[1]
+    assert "has finished its 2 steps" in train("--resume run")[1]
+    assert main(["export", "run", "run"]) == 2
+
+
+def test_a_full_disk_leaves_the_previous_checkpoint_whole(train, monkeypatch):
+    def full(descriptor):
+        if (
+            Path("run/step-1").exists()
+            and not Path("run/.step-1.partial").exists()
+            and Path("run/.step-2.partial").exists()
+        ):
+            raise OSError(errno.ENOSPC, "No space left on device")
+
+    with monkeypatch.context() as patch:
+        patch.setattr(os, "fsync", full)
+        code, error = train(f"a.txt {SMALL} --steps 3 --tp 2 --out run --save-every 1")
+    assert (code, os.listdir("run")) == (2, ["step-1"])
+    assert "No space left on device" in error
+    assert train("--resume run --out run")[0] == 0
+
+
+@pytest.mark.parametrize("moment", ["seal", "write_manifest", "commit"])
+def test_a_run_that_is_killed_while_saving_resumes_as_the_unbroken_one(train, moment):
+    flags = f"a.txt {SMALL} --steps 3 --tp 2 --save-every 1"
+    script = f"""if True:
+        import os, signal
+        from ref3d.cli import main
+        from ref3d.training import checkpoint
+
+        def fatal(path, *args, original=checkpoint.{moment}):
+            if "step-2" in str(path):
+                os.kill(os.getpid(), signal.SIGKILL)
+            return original(path, *args)
+
+        checkpoint.{moment} = fatal
+        main("train {flags} --out run --backend threads".split())
+    """
+    assert python("-c", script).returncode == -signal.SIGKILL
+    assert sorted(os.listdir("run")) == [".step-2.partial", "step-1"]
+    assert train("--resume run --pp 2 --out run --save-every 1 --metrics a")[0] == 0
+    assert sorted(os.listdir("run")) == ["step-1", "step-2", "step-3"]
+    train(f"{flags} --out whole --metrics b")
+    np.testing.assert_allclose(figures("a"), figures("b")[1:], rtol=1e-9)
+
+
+def test_ctrl_c_saves_first(train):
+    command = f"-m ref3d train a.txt {SMALL} --steps 999999 --dp 2 --out run --metrics m".split()
+    with subprocess.Popen(
+        [sys.executable, *command], stderr=subprocess.PIPE, start_new_session=True
+    ) as run:
+        assert eventually(lambda: Path("m").exists() and Path("m").stat().st_size)
+        os.killpg(run.pid, signal.SIGINT)  # as a terminal does
+        assert b"Traceback" not in run.communicate(timeout=30)[1]
+    assert run.returncode == 130
+    assert os.listdir("run") == [f"step-{len(figures('m'))}"]
