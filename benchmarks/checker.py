@@ -3,7 +3,8 @@
     pip install ".[test]" && python benchmarks/checker.py
 
 An example is a matmul of two drawn arrays with drawn placements, with its gradients. The peer is
-Hypothesis alone, drawing the same examples and checking nothing.
+Hypothesis alone, drawing the same examples and checking nothing. The rate of the check itself
+leaves that time out.
 """
 
 import time
@@ -45,5 +46,6 @@ if __name__ == "__main__":
     rounds = [(rate(assert_matches_dense, n), rate(lambda *args: None, n)) for n in range(5)]
     checked, drawn = zip(*rounds)
     print(f"{machine()}; examples per second, as median (lowest to highest)")
+    print(f"checked {spread([1 / (1 / both - 1 / peer) for both, peer in rounds])}   ", end="")
     print(f"drawn and checked {spread(checked)}   drawn only {spread(drawn)}", end="")
     print(f"   ratio {spread([ours / peer for ours, peer in rounds], '.2f')}")

@@ -5,6 +5,7 @@ import contextlib
 import json
 import os
 import signal
+import sys
 import tempfile
 import threading
 import uuid
@@ -111,7 +112,9 @@ def _polite_stop(out: Path | None) -> Iterator[Path]:
         if stop_file.exists():
             raise KeyboardInterrupt
         stop_file.touch()
-        os.write(2, b"\nSaving after this step. Press Ctrl-C again to stop at once.\n")
+        os.write(
+            sys.stderr.fileno(), b"\nSaving after this step. Press Ctrl-C again to stop at once.\n"
+        )
 
     with contextlib.ExitStack() as undo:
         undo.callback(stop_file.unlink, missing_ok=True)

@@ -35,6 +35,7 @@ def all_coords(axes: Axes) -> list[Coords]:
     return list(itertools.product(*(range(size) for _, size in axes)))
 
 
+@lru_cache(maxsize=1024)
 def coords_of(rank: int, axes: Axes) -> Coords:
     sizes = [size for _, size in axes]
     return tuple(rank // math.prod(sizes[axis + 1 :]) % size for axis, size in enumerate(sizes))
@@ -70,8 +71,7 @@ class Sharding:
     @staticmethod
     def of(shape: Shape, axes: Axes, placements: Mapping[str, Placement] | None) -> "Sharding":
         """Axes that `placements` leaves out are replicated."""
-        named = check_placements(axes, placements)
-        return normalised(shape, axes, tuple(named.get(name, Replicate()) for name, _ in axes))
+        return _replicated(shape, axes).updated({} if placements is None else placements)
 
     def by_axis(self) -> dict[str, Placement]:
         return {name: placement for (name, _), placement in zip(self.axes, self.placements)}
@@ -133,6 +133,11 @@ def _slices(sharding: Sharding, coords: Coords) -> Slices:
 @lru_cache(maxsize=16384)
 def _local_shape(sharding: Sharding, coords: Coords) -> Shape:
     return shape_of(sharding.slices(coords))
+
+
+@lru_cache(maxsize=16384)
+def _replicated(shape: Shape, axes: Axes) -> Sharding:
+    return Sharding(shape, axes, (Replicate(),) * len(axes))
 
 
 def _split_each(lengths: tuple[int, ...], parts: int) -> tuple[int, ...]:

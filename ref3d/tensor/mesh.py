@@ -81,12 +81,7 @@ class Mesh:
 
     def _peers(self, axes: tuple[str, ...]) -> dict[int, Coords]:
         """The rank and coordinates of each member of `group(*axes)`."""
-        fixed = [index for index, name in enumerate(self.shape) if name not in axes]
-        return {
-            rank: coords
-            for rank, coords in enumerate(all_coords(self._axes))
-            if all(coords[index] == self._at[index] for index in fixed)
-        }
+        return _peers(self._axes, self._at, axes)
 
     def _place(self, array: Array) -> Array:
         """An array from anywhere, on this mesh's device."""
@@ -105,6 +100,16 @@ class Mesh:
 
     def _same_as(self, other: "Mesh") -> bool:
         return self._axes == other._axes and self.comm._members == other.comm._members
+
+
+@lru_cache(maxsize=1024)
+def _peers(mesh: Axes, at: Coords, axes: tuple[str, ...]) -> dict[int, Coords]:
+    fixed = [index for index, (name, _) in enumerate(mesh) if name not in axes]
+    return {
+        rank: coords
+        for rank, coords in enumerate(all_coords(mesh))
+        if all(coords[index] == at[index] for index in fixed)
+    }
 
 
 @lru_cache(maxsize=1)

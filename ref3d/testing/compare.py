@@ -4,6 +4,7 @@ import itertools
 import math
 from collections.abc import Mapping
 from dataclasses import dataclass
+from functools import cached_property
 from typing import NamedTuple
 
 import numpy as np
@@ -41,12 +42,12 @@ class Tolerance(NamedTuple):
 
     def misses(self, got: np.ndarray, expected: np.ndarray) -> np.ndarray:
         differs = np.asarray(got != expected)
-        if not differs.any():
+        if (self.rtol or self.atol) and np.count_nonzero(differs):
+            with np.errstate(invalid="ignore"):  # "not below", so that NaN and infinity miss
+                excess = abs(got * 1.0 - expected) - self.rtol * abs(expected)
+            differs &= ~(excess <= self.atol)
+        if not np.count_nonzero(differs):
             return differs
-        with np.errstate(invalid="ignore"):
-            if self.rtol or self.atol:  # "not below", so that NaN against a number is a miss
-                allowed = self.atol + self.rtol * abs(expected)
-                differs &= ~(abs(got * 1.0 - expected) <= allowed) | (allowed == np.inf)
         return np.asarray(differs & ((got == got) | (expected == expected)))
 
 
@@ -68,6 +69,7 @@ class Held:
     sharding: Sharding
     by_rank: Mapping[int, np.ndarray]
 
+    @cached_property
     def copies(self) -> list[list[Block]]:
         """For each shard, its copies."""
         coords, placements = all_coords(self.sharding.axes), self.sharding.placements
@@ -90,7 +92,7 @@ class Held:
 
     def dense(self) -> np.ndarray:
         """The tensor, from the first copy of each shard."""
-        blocks = [copies[0] for copies in self.copies()]
+        blocks = [copies[0] for copies in self.copies]
         whole = np.empty(self.sharding.shape, blocks[0].value.dtype)
         for block in blocks:
             whole[block.slices] = block.value
@@ -98,7 +100,7 @@ class Held:
 
     def error(self, expected: np.ndarray) -> float:
         """The largest absolute difference, on any copy."""
-        blocks = itertools.chain(*self.copies())
+        blocks = itertools.chain(*self.copies)
         return max(largest(distance(block.value, expected[block.slices])) for block in blocks)
 
 
@@ -122,20 +124,22 @@ def compare(
     if held.sharding.shape != expected.shape:
         message = f"{name} has shape {held.sharding.shape}, but the dense one {expected.shape}"
         return DifferenceError(message, name, "shape", sorted(held.by_rank), ())
-    shards = held.copies()
-    for first, *others in shards:
+    shards, distinct = held.copies, []  # copies are mostly the same bits, so one check serves
+    for first, *rest in shards:
+        others = [other for other in rest if other.value.tobytes() != first.value.tobytes()]
+        distinct += [first, *others]
         for other in others:
             if (misses := copies.misses(other.value, first.value)).any():
                 return _replicas_differ(
-                    name, held, [first, *others], other, misses, expected, tolerance
+                    name, held, [first, *rest], other, misses, expected, tolerance
                 )
+    if not any(tolerance.misses(block.value, expected[block.slices]).any() for block in distinct):
+        return None
     wrong = [
         block
         for block in itertools.chain(*shards)
         if tolerance.misses(block.value, expected[block.slices]).any()
     ]
-    if not wrong:
-        return None
     got = held.dense()
     got[wrong[0].slices] = wrong[0].value
     misses, ranks = tolerance.misses(got, expected), sorted(r for b in wrong for r in b.ranks)

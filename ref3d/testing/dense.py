@@ -116,7 +116,7 @@ class Case:
             moved[name] = Sharded(_jitter(default_rng([seed or 0, index]), x.array, floor))
         return moved
 
-    @property
+    @cached_property
     def floats(self) -> dict[str, Sharded]:
         inputs = self.inputs.items()
         return {k: x for k, x in inputs if isinstance(x, Sharded) and is_float(x.array.dtype)}

@@ -64,12 +64,18 @@ class Sharded:
 
         Equal values get equal offsets, which are round numbers. So ties and zeros survive the sum.
         """
-        values, which = np.unique(widen(self.array), return_inverse=True)
-        offset = np.round(16 * np.tanh(noise(values.shape, term)))[which] / 32
-        offset = offset + np.where(offset < 0, -2, 2) * (term == 0)
-        if self.array.dtype.kind in "iu":
-            return np.asarray(10 * offset).astype(int).astype(self.array.dtype)
-        return np.asarray(offset * 2.0 ** math.frexp(largest(self.array) or 1)[1])
+        return _offset(self.array.tobytes(), self.array.dtype, term).reshape(self.array.shape)
+
+
+@lru_cache(maxsize=16)  # every rank needs two of the same few
+def _offset(data: bytes, dtype: np.dtype, term: int) -> np.ndarray:
+    values, which = np.unique(widen(np.frombuffer(data, dtype)), return_inverse=True)
+    offset = np.rint(16 * np.tanh(noise(values.shape, term)))[which] / 32
+    if term == 0:
+        offset += np.where(offset < 0, -2, 2)
+    if dtype.kind in "iu":
+        return (10 * offset).astype(int).astype(dtype)
+    return offset * 2.0 ** math.frexp(largest(values) or 1)[1]
 
 
 def noise(shape: Sequence[int], seed: int) -> np.ndarray:

@@ -31,10 +31,15 @@ def peer_of(name):
 def compare(name, ids, layouts):
     """Logits, loss and every gradient, under each layout."""
     import torch
+    from transformers import AutoModelForCausalLM
 
-    model, (peer, _) = load_model(name), peer_of(name)
-    result = peer(torch.tensor(ids), labels=torch.tensor(ids))
-    result.loss.backward()
+    model, peer = load_model(name), AutoModelForCausalLM.from_pretrained(name, dtype=torch.float32)
+    with torch.no_grad():
+        expected_logits = peer.eval()(torch.tensor(ids)).logits.numpy()
+    # In float32, PyTorch's own gradients for GPT-2 are off by 3e-3, a hundred times more than ours.
+    exact = peer.double()(torch.tensor(ids[:, :-1])).logits.flatten(0, 1)
+    expected_loss = torch.nn.functional.cross_entropy(exact, torch.tensor(ids[:, 1:]).flatten())
+    expected_loss.backward()
     prefix = PREFIXES[model.config.family]
     gradients = {key.removeprefix(prefix): w.grad.numpy() for key, w in peer.named_parameters()}
     for gradient in gradients.values():
@@ -55,10 +60,10 @@ def compare(name, ids, layouts):
     for layout in layouts:
         ranks = ref3d.launch(program, layout.world_size, args=(layout, gradients))
         (logits, loss, _), worst = ranks[0], max(error for *_, error in ranks)
-        gap = abs(logits - result.logits.detach().numpy()).max()
+        gap = abs(logits - expected_logits).max()
         print(f"{name} {layout}: logits {gap:.1e}, gradients {worst:.1e}")
         assert gap < 1e-3
-        assert loss == pytest.approx(result.loss.item(), rel=1e-5)
+        assert loss == pytest.approx(expected_loss.item(), rel=1e-5)
         assert worst < 1e-3
 
 
