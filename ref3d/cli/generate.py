@@ -5,7 +5,7 @@ from dataclasses import asdict
 from typing import Any
 
 from ref3d.cli.flags import add_backend_flags, adder, at_least
-from ref3d.cli.terminal import printable, to_json
+from ref3d.cli.terminal import check_not_an_input, printable, to_json
 from ref3d.inference import generate
 from ref3d.models.gpt import DTYPES
 from ref3d.training import Layout
@@ -47,6 +47,8 @@ def run(flags: argparse.Namespace) -> int:
             print(printable(("" if started else flags.prompt[0]) + piece), end="", flush=True)
             started = True
 
+    if flags.trace is not None:
+        check_not_an_input(flags.trace, [])
     layout = Layout(**taken("tp pp dp microbatches algorithm node_size"))
     options = taken("max_new_tokens temperature top_k top_p seed dtype backend device trace")
     results = generate(flags.model, flags.prompt, layout=layout, on_text=show_first, **options)

@@ -19,7 +19,7 @@ from ref3d.models.saved import SavedModel
 from ref3d.models.tokenizer import Tokenizer
 from ref3d.trace.file import check_writable
 from ref3d.training import Layout, WarmupCosine
-from ref3d.training.checkpoint import Checkpoint, steps_in
+from ref3d.training.checkpoint import MANIFEST, Checkpoint, steps_in
 from ref3d.training.run import Run
 from ref3d.training.text import Corpus, read_corpus
 
@@ -32,15 +32,15 @@ FINE_TUNING = {"lr": 3e-5, "batch_size": 4}  # defaults that suit a pretrained m
 
 
 def set_up(flags: argparse.Namespace) -> tuple[Run, Corpus]:
-    if flags.trace is not None:
-        check_not_an_input(flags.trace, [*flags.files, flags.schedule])
-        check_writable(flags.trace)
     pipeline = read_pipeline(flags)
     ranks = check_world_size(flags.tp * flags.dp * pipeline["pp"], flags.backend)
     where = choose(flags.backend, flags.device, ranks)
     resumed = Checkpoint(flags.resume) if getattr(flags, "resume", None) is not None else None
     start = _resume(flags, resumed) if resumed else _pretrained(flags)
     _check_out(flags, resumed)
+    if flags.trace is not None:
+        check_not_an_input(flags.trace, [*flags.files, flags.schedule])
+        check_writable(flags.trace)
 
     def taken(*names: str) -> dict[str, Any]:
         return {name: getattr(flags, name) for name in names}
@@ -117,6 +117,9 @@ def _pretrained(flags: argparse.Namespace) -> SavedModel | None:
 
 def _resume(flags: argparse.Namespace, saved: Checkpoint) -> SavedModel:
     model, manifest = from_checkpoint(saved), saved.manifest
+    origin = manifest["settings"]["model"]
+    if flags.model and origin and os.path.abspath(flags.model) == os.path.abspath(origin):
+        flags.model = origin
     _adopt(flags, {name: manifest["settings"][name] for name in INHERITED}, saved.folder)
     planned, done = manifest["settings"]["steps"], manifest["step"]
     flags.steps = flags.steps if "steps" in flags.given else planned
@@ -126,6 +129,8 @@ def _resume(flags: argparse.Namespace, saved: Checkpoint) -> SavedModel:
         raise UsageError(f"{saved.folder} has finished its {done} steps; raise --steps to go on")
     if not flags.files:
         flags.files = manifest["text"]["files"]
+        if gone := [file for file in flags.files if not os.path.exists(file)]:
+            raise UsageError(f"the run's text {gone[0]} is gone; give its files where they are now")
     flags.encoding = flags.encoding or manifest["text"]["encoding"]
     return model
 
@@ -136,6 +141,10 @@ def _check_out(flags: argparse.Namespace, resumed: Checkpoint | None) -> None:
             raise UsageError("--save-every needs a place to save; add --out DIR")
         return
     out = Path(flags.out).absolute()
+    if not flags.out or (out / "config.json").exists() or (out / MANIFEST).exists():
+        raise UsageError(
+            f"--out {flags.out!r} is no place for a run; name a folder that is not a model"
+        )
     nearest = next(folder for folder in (out, *out.parents) if folder.exists())
     if not nearest.is_dir() or not os.access(nearest, os.W_OK):
         raise UsageError(f"cannot make checkpoints in {flags.out}; choose another --out")
@@ -144,5 +153,5 @@ def _check_out(flags: argparse.Namespace, resumed: Checkpoint | None) -> None:
         if not resumed or not newest.samefile(resumed.folder):
             raise UsageError(
                 f"{flags.out} holds a run already, up to {newest.name}; go on with it by "
-                f"--resume {flags.out}, or choose another --out"
+                f"--resume {flags.out}, move the later steps away, or choose another --out"
             )

@@ -5,6 +5,7 @@ import json
 import math
 import os
 from collections.abc import Callable, Iterable, Iterator, Sequence
+from pathlib import Path
 from typing import Any
 
 from rich import box
@@ -55,6 +56,8 @@ def to_json(value: Any) -> str:
 
 
 def check_not_an_input(path: str, inputs: Sequence[str]) -> None:
+    if os.path.isfile(path) and any(Path(path).parent.glob("*.safetensors")):
+        raise UsageError(f"{path} is part of a model, and would be overwritten; write elsewhere")
     if os.path.exists(path) and any(
         os.path.exists(p) and os.path.samefile(path, p) for p in inputs
     ):

@@ -24,6 +24,7 @@ from ref3d.cli.setup import set_up
 from ref3d.cli.terminal import console, printable, to_json, writer
 from ref3d.comm.communicator import Communicator
 from ref3d.comm.output import following
+from ref3d.errors import UsageError
 from ref3d.models import GPT
 from ref3d.training.batches import cut_inputs
 from ref3d.training.run import Outputs, Run, progress, train
@@ -55,6 +56,7 @@ def run(flags: argparse.Namespace) -> int:
     earlier = _lines_up_to(done, metrics)
 
     with (
+        _claim(folder if flags.speaks else None),
         writer(metrics, [*flags.files, flags.schedule]) as write,
         _polite_stop(folder) as stop_file,
     ):
@@ -104,6 +106,25 @@ def _lines_up_to(step: int, path: str | None) -> str:
 
 
 @contextlib.contextmanager
+def _claim(out: Path | None) -> Iterator[None]:
+    """Make the run's folder now, and keep other runs out of it for as long as this one lives."""
+    with contextlib.ExitStack() as undo:
+        if out:
+            out.mkdir(parents=True, exist_ok=True)
+        if out and os.name == "posix":
+            import fcntl
+
+            undo.callback(os.close, descriptor := os.open(out, os.O_RDONLY))
+            try:
+                fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
+            except BlockingIOError:
+                raise UsageError(f"another run is saving to {out}; choose another --out") from None
+            except OSError:
+                pass  # some network file systems have no locks
+        yield
+
+
+@contextlib.contextmanager
 def _polite_stop(out: Path | None) -> Iterator[Path]:
     """With a place to save, a first Ctrl-C makes a file that tells the ranks to save and end."""
     stop_file = Path(tempfile.gettempdir(), f"ref3d-stop-{uuid.uuid4().hex}")
@@ -112,9 +133,10 @@ def _polite_stop(out: Path | None) -> Iterator[Path]:
         if stop_file.exists():
             raise KeyboardInterrupt
         stop_file.touch()
-        os.write(
-            sys.stderr.fileno(), b"\nSaving after this step. Press Ctrl-C again to stop at once.\n"
-        )
+        with contextlib.suppress(OSError):  # Ctrl-C has also ended any `tee` that we write to
+            os.write(
+                sys.stderr.fileno(), b"\nSaving after this step. Ctrl-C again stops at once.\n"
+            )
 
     with contextlib.ExitStack() as undo:
         undo.callback(stop_file.unlink, missing_ok=True)
@@ -149,7 +171,10 @@ def _following(job: Run, write: Callable[[str], None]) -> Iterator[dict[str, Any
         text += f"  validation {metrics['val_loss']:.4f}" if "val_loss" in metrics else ""
         bar.update(task, completed=step, description=text)
         if bar.disable and (step % max(1, job.steps // 10) == 0 or "val_loss" in metrics):
-            screen.print(f"step {step}/{job.steps}  {text}")
+            with contextlib.suppress(
+                OSError
+            ):  # nobody is reading, which is no reason to lose a run
+                screen.print(f"step {step}/{job.steps}  {text}")
 
     with following(progress, "metrics", show), contextlib.nullcontext() if bar.disable else bar:
         yield last

@@ -52,7 +52,9 @@ def export(
     """Write a folder that transformers loads, with its tokenizer. It must be new, or empty."""
     model = model if isinstance(model, SavedModel) else load_model(model)
     check_choice("dtype", dtype := dtype or model.config.dtype, DTYPES)
-    draft = checkpoint.begin(target := Path(folder).absolute())
+    draft = checkpoint.begin(target := Path(folder).resolve())
     with checkpoint.writing(target):
         hf_folder.write_folder(model, draft, dtype)
+        for file in draft.iterdir():
+            checkpoint.seal(file)
         checkpoint.commit(target)

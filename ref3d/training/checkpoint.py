@@ -122,6 +122,8 @@ def writing(folder: Path) -> Iterator[None]:
 def begin(folder: Path) -> Path:
     if folder.exists() and (not folder.is_dir() or any(folder.iterdir())):
         raise UsageError(f"{folder} exists already; remove it, or choose another place")
+    if folder == Path.cwd():
+        raise UsageError(f"{folder} is the current folder, and would be replaced; name a new one")
     with writing(folder):
         shutil.rmtree(draft_of(folder), ignore_errors=True)  # what a killed run left
         draft_of(folder).mkdir(parents=True)
@@ -130,6 +132,7 @@ def begin(folder: Path) -> Path:
 
 def seal(path: Path) -> dict[str, Any]:
     """Force a file onto the disk, and return its entry for the manifest."""
+    path.chmod(path.parent.stat().st_mode & 0o666)  # safetensors makes its files private
     _sync(path)
     return _fingerprint(path)
 

@@ -114,7 +114,8 @@ def train(comm: Communicator, run: Run, corpus: Corpus, outputs: Outputs) -> Ran
             result = trainer.step(*corpus.batch(run.seed, step, run.batch_size))
         if not math.isfinite(result.loss if trainer.loss_scale else result.grad_norm):
             raise UsageError(
-                f"training diverged at step {step}, with loss {result.loss}; lower --lr"
+                f"training diverged at step {step}, with loss {result.loss}; "
+                "start again, from any checkpoint as --model, with a lower --lr"
             )
         stops = outputs.out is not None and comm.broadcast(outputs.stop_file.exists())
         due = stops or step == run.steps or step % (outputs.save_every or run.steps) == 0

@@ -153,6 +153,10 @@ SHARD, MANIFEST = "run/step-1/rank1-0.safetensors", "run/step-1/manifest.json"
         (None, "--width=8", "--width 8 conflicts"),
         (None, "--steps 2", "may only grow"),
         (None, "--save-every 1", "add --out"),
+        (None, "--out run/step-1", "no place for a run"),
+        (None, "--out=", "no place for a run"),
+        (None, f"--metrics {MANIFEST}", "part of a model"),
+        (None, f"--trace {SHARD}", "part of a model"),
         (None, "--out a.txt", "choose another --out"),
     ],
 )
@@ -214,13 +218,21 @@ def test_a_run_that_is_killed_while_saving_resumes_as_the_unbroken_one(train, mo
     np.testing.assert_allclose(figures("a"), figures("b")[1:], rtol=1e-9)
 
 
-def test_ctrl_c_saves_first(train):
-    command = f"-m ref3d train a.txt {SMALL} --steps 999999 --dp 2 --out run --metrics m".split()
-    with subprocess.Popen(
-        [sys.executable, *command], stderr=subprocess.PIPE, start_new_session=True
-    ) as run:
-        assert eventually(lambda: Path("m").exists() and Path("m").stat().st_size)
-        os.killpg(run.pid, signal.SIGINT)  # as a terminal does
-        assert b"Traceback" not in run.communicate(timeout=30)[1]
-    assert run.returncode == 130
-    assert os.listdir("run") == [f"step-{len(figures('m'))}"]
+@pytest.mark.parametrize("reader_dies", [False, True])
+def test_ctrl_c_saves_first_and_a_live_run_keeps_its_folder(train, reader_dies):
+    flags = f"a.txt {SMALL} --steps 999999 --dp 2 --out run"
+    command = [sys.executable, "-m", "ref3d", "train", *flags.split(), "--metrics", "run/m"]
+    with subprocess.Popen(command, stderr=subprocess.PIPE, start_new_session=True) as run:
+        try:
+            assert eventually(lambda: Path("run/m").exists() and Path("run/m").stat().st_size)
+            second = train(flags.replace("999999", "1"))
+            if reader_dies:
+                run.stderr.close()
+            os.killpg(run.pid, signal.SIGINT)  # as a terminal does
+            assert run.wait(60) == 130 or reader_dies
+        finally:
+            run.kill()
+    assert "another run is saving" in second[1]
+    step = Path(f"run/step-{len(figures('run/m'))}")
+    assert sorted(os.listdir("run")) == ["m", step.name]
+    assert len({file.stat().st_mode for file in step.iterdir()}) == 1
