@@ -20,6 +20,8 @@ from ref3d.testing import Sharded, assert_backend_conforms, assert_matches_dense
 from ref3d.testing.strategies import gpt_runs
 from ref3d.training import SGD, Layout, Trainer
 
+pytestmark = pytest.mark.slow
+
 DROPPING = replace(TINY, dropout=0.2)
 
 

@@ -33,6 +33,7 @@ def read_metrics(path):
         return [json.loads(line) for line in file]
 
 
+@pytest.mark.slow
 def test_the_default_3d_run_learns_and_reports(tmp_path):
     result = python("-m", "ref3d", *["train", "--tp", "2", "--pp", "2", "--dp", "2"], cwd=tmp_path)
     assert result.returncode == 0, result.stderr
