@@ -77,11 +77,10 @@ class Tokenizer:
 def _load(text: str, origin: str) -> Any:
     library = need("tokenizers")
     try:
-        tokenizer = library.Tokenizer.from_str(text)
+        # A saved tokenizer may cut or pad what it encodes, and so would drop most of a text.
+        settings = json.loads(text) | {"truncation": None, "padding": None}
+        return library.Tokenizer.from_str(json.dumps(settings))
     except Exception as error:
         raise UsageError(
             f"the tokenizer.json of {origin} is damaged ({error}); get it again"
         ) from None
-    tokenizer.no_truncation()
-    tokenizer.no_padding()
-    return tokenizer
