@@ -18,8 +18,9 @@ from dataclasses import dataclass
 from typing import Any
 
 from ref3d import nn
-from ref3d.errors import UsageError, check_choice, check_number, whole_number
+from ref3d.errors import UsageError, check_choice, check_number
 from ref3d.layout.placements import Replicate, Shard
+from ref3d.limits import check_size
 from ref3d.nn.attention import head_shape
 from ref3d.nn.cache import KVCache
 from ref3d.nn.embedding import embed
@@ -55,12 +56,13 @@ class GPTConfig:
     rope_theta: float = 10000.0  # for "llama"
 
     def __post_init__(self) -> None:
-        for name in ("vocab", "layers", "seq_len"):
-            whole_number(name, getattr(self, name), 1)
+        for name in ("vocab", "layers", "seq_len", "width", "heads"):
+            check_size(name, getattr(self, name))
+        for name in ("kv_heads", "head_dim", "hidden"):
+            if getattr(self, name) is not None:
+                check_size(name, getattr(self, name))
         check_choice("family", self.family, FAMILIES)
         head_shape(self.width, self.heads, self.kv_heads, self.head_dim, self._theta)
-        if self.hidden is not None:
-            whole_number("hidden", self.hidden, 1)
         check_number("dropout", self.dropout, 0, 1)
         check_number("eps", self.eps)
         check_choice("dtype", self.dtype, DTYPES)

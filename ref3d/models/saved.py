@@ -1,9 +1,10 @@
 """A model on disk, from which each rank reads only its own slices."""
 
-from collections.abc import Callable
-from dataclasses import dataclass, replace
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field, replace
 from functools import partial
 from typing import Any
+from weakref import WeakKeyDictionary
 
 import numpy as np
 
@@ -12,7 +13,7 @@ from ref3d.errors import FileError
 from ref3d.layout.sharding import Slices, shape_of
 from ref3d.models.gpt import GPT, GPTConfig
 from ref3d.models.tokenizer import Tokenizer
-from ref3d.nn import Parameter
+from ref3d.nn import Module, Parameter
 from ref3d.tensor import Mesh
 
 STORED = {"F64": "float64", "F32": "float32", "F16": "float16", "BF16": "bfloat16"}
@@ -25,12 +26,15 @@ class SavedModel:
     config: GPTConfig
     tokenizer: Tokenizer
     _read: Callable[[str, Slices], np.ndarray]  # part of a weight, by ref3d's name
+    # What a pretrained model's config.json and generation_config.json said, by file name.
+    hub_settings: Mapping[str, Mapping[str, Any]] = field(default_factory=dict, repr=False)
 
     def build(self, mesh: Mesh, *, dtype: str | None = None, dropout: float = 0.0) -> GPT:
         """The model on this mesh. A weight is read when it is first used."""
         model = GPT(mesh, replace(self.config, dtype=dtype or self.config.dtype, dropout=dropout))
         for name, weight in model.named_parameters().items():
             weight._source = partial(self._shard, name, weight)
+        BUILT_FROM[model.embedding] = self
         return model
 
     def _shard(self, name: str, weight: Parameter) -> Array:
@@ -39,6 +43,10 @@ class SavedModel:
         return weight.mesh._place(
             np.ascontiguousarray(self._read(name, weight.slices), weight.dtype)
         )
+
+
+# The origin of each built model, by its first layer, so that a checkpoint can keep its tokenizer.
+BUILT_FROM: WeakKeyDictionary[Module, SavedModel] = WeakKeyDictionary()
 
 
 def read_slices(path: str, key: str, slices: Slices) -> np.ndarray:

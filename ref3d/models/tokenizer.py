@@ -32,6 +32,8 @@ class Tokenizer:
     files: Mapping[str, str] | None = field(default=None, repr=False)
     end_tokens: tuple[int, ...] = ()
     origin: str = ""  # for messages
+    # For a model that was trained on bare ids: how many there are. Its text is then "15 7 201".
+    numbers: int | None = None
 
     def encode(self, text: str, *, as_prompt: bool = False) -> list[int]:
         """A prompt also gets any special tokens that the model expects at its start."""

@@ -1,0 +1,1 @@
+"""The two rules for files: trust nothing that is read, and lose nothing by writing."""
