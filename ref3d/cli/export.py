@@ -2,6 +2,7 @@
 
 import argparse
 
+from ref3d.cli.terminal import printable
 from ref3d.inference import export
 from ref3d.models.gpt import DTYPES
 
@@ -18,5 +19,5 @@ def add_flags(parser: argparse.ArgumentParser) -> None:
 
 def main(flags: argparse.Namespace) -> int:
     export(flags.checkpoint, flags.folder, dtype=flags.dtype)
-    print(flags.folder)
+    print(printable(flags.folder))
     return 0

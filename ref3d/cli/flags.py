@@ -6,6 +6,7 @@ import os
 from collections.abc import Callable, Mapping
 from typing import Any, TypeAlias
 
+from ref3d import limits
 from ref3d.comm.algorithms import ALGORITHMS
 from ref3d.comm.registry import DEVICES
 from ref3d.errors import UsageError
@@ -22,15 +23,18 @@ SHAPE = ("layers", "heads", "width")
 OPTIMIZERS: dict[str, Any] = {"adamw": AdamW, "sgd": SGD}
 
 
-def at_least(least: float, kind: type = int) -> Callable[[str], Any]:
+def at_least(least: float, kind: type = int, most: float = math.inf) -> Callable[[str], Any]:
     def parse(text: str) -> Any:
         try:
-            if least <= (value := kind(text)) < math.inf:
-                return value
+            value = kind(text)
         except ValueError:
-            pass
-        what = "a whole number" if kind is int else "a number"
-        raise argparse.ArgumentTypeError(f"expected {what} of {least} or more, not {text!r}")
+            value = math.nan
+        if not least <= value < math.inf:
+            what = "a whole number" if kind is int else "a number"
+            raise argparse.ArgumentTypeError(f"expected {what} of {least} or more, not {text!r}")
+        if value > most:
+            raise argparse.ArgumentTypeError(f"the limit is {most:,}, and {text} is over it")
+        return value
 
     return parse
 
@@ -45,9 +49,12 @@ def adder(parser: argparse.ArgumentParser, title: str, defaults: bool = True) ->
     """
     group = parser.add_argument_group(title)
 
-    def add(flag: str, default: Any, about: str, shown: Any = None, **more: Any) -> None:
+    def add(
+        flag: str, default: Any, about: str, shown: Any = None, least: int = 1, **more: Any
+    ) -> None:
         if "choices" not in more and "action" not in more:
-            more = {"type": at_least(1), "metavar": "N"} | more
+            most = limits.SIZES.get(flag[2:].replace("-", "_"), math.inf)
+            more = {"type": at_least(least, most=most), "metavar": "N"} | more
         shown = shown or default
         if defaults and shown is not None and shown is not False:
             about += f" (default: {shown})"
@@ -74,11 +81,12 @@ def add_layout_flags(add: Add) -> None:
     add("--recompute", "none", "what backward computes again", choices=RECOMPUTE)
 
 
-def add_model_flags(add: Add, about: str, dtype: str | None, default_dtype: str = "") -> None:
+def add_model_flags(add: Add, about: str, dtype: str | None, default_dtype: str = "", vocab: int | None = None) -> None:
     add("--model", None, about, type=str, metavar="M")
     add("--layers", GPTConfig.layers, "transformer blocks")
     add("--heads", GPTConfig.heads, "attention heads")
     add("--width", GPTConfig.width, "a multiple of --heads")
+    add("--vocab", vocab, "token ids", shown=vocab or "256 bytes; for .bin, the largest id + 1")
     add("--seq-len", GPTConfig.seq_len, "tokens in a sequence")
     add("--dropout", GPTConfig.dropout, "probability", **NUMBER)
     add("--dtype", dtype, "of weights, activations and messages", default_dtype, choices=DTYPES)
@@ -92,10 +100,9 @@ def add_backend_flags(add: Add) -> None:
     add("--device", None, "(default: $REF3D_DEVICE, or cpu; cuda for nccl)", choices=DEVICES)
 
 
-def add_run_flags(parser: argparse.ArgumentParser, steps: int, dtype: str) -> None:
-    parser.add_argument(
-        "files", nargs="*", metavar="FILE", help="text (default: Python's help topics)"
-    )
+def add_run_flags(parser: argparse.ArgumentParser, steps: int, most_steps: int, dtype: str) -> None:
+    about = "text, - for standard input, or uint16 ids in a .bin (default: Python's help topics)"
+    parser.add_argument("files", nargs="*", metavar="FILE", help=about)
     add = adder(parser, "layout, which never changes the result")
     add_layout_flags(add)
     add("--bucket-bytes", Layout.bucket_bytes, "gradients are fused into buckets of this size")
@@ -105,11 +112,11 @@ def add_run_flags(parser: argparse.ArgumentParser, steps: int, dtype: str) -> No
     add_model_flags(adder(parser, "model"), about, dtype)
 
     add = adder(parser, "run")
-    add("--steps", steps, "optimizer steps")
+    add("--steps", steps, "optimizer steps", type=at_least(1, most=most_steps))
     add("--batch-size", 16, "sequences per step, over all replicas; 4 with --model")
     add("--optimizer", "adamw", "SGD has no momentum", choices=OPTIMIZERS)
     add("--lr", 3e-3, "peak learning rate; 3e-5 with --model. It falls to a tenth", **NUMBER)
-    add("--warmup", None, "steps (default: a tenth of --steps, at most 100)", type=at_least(0))
+    add("--warmup", None, "steps (default: a tenth of --steps, at most 100)", least=0)
     add("--weight-decay", None, "on matrices (default: 0.1 for adamw, 0 for sgd)", **NUMBER)
     add("--clip", 1.0, "limit on the gradient's global norm; 0 for none", **NUMBER)
     add("--seed", 0, "of weights, batches and dropout", type=int)

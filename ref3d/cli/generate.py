@@ -1,10 +1,13 @@
 """Continue prompts with a pretrained model or a checkpoint, over tp × pp × dp."""
 
 import argparse
+import sys
 from dataclasses import asdict
 
 from ref3d.cli.flags import NUMBER, add_backend_flags, adder, taken
-from ref3d.cli.terminal import check_not_an_input, printable, to_json
+from ref3d.cli.terminal import printable, to_json
+from ref3d.cli.outputs import check_outputs
+from ref3d.comm import mpi
 from ref3d.inference import generate
 from ref3d.models.gpt import DTYPES
 from ref3d.training import Layout
@@ -34,16 +37,16 @@ def add_flags(parser: argparse.ArgumentParser) -> None:
 
 def main(flags: argparse.Namespace) -> int:
     started = False
+    # A pipe gets the exact text. Under mpiexec, what looks like a pipe ends at the terminal.
+    shown = printable if sys.stdout.isatty() or mpi.started_by_mpiexec() else str
 
     def show_first(prompt: int, piece: str) -> None:
         """The first prompt's text appears as it comes. The others' would get mixed up in it."""
         nonlocal started
         if prompt == 0 and not flags.json:
-            print(printable(("" if started else flags.prompt[0]) + piece), end="", flush=True)
+            print(shown(("" if started else flags.prompt[0]) + piece), end="", flush=True)
             started = True
 
-    if flags.trace is not None:
-        check_not_an_input(flags.trace, [])
     layout = Layout(**taken(flags, "tp", "pp", "dp", "microbatches", "algorithm", "node_size"))
     options = taken(flags, "max_new_tokens", "temperature", "top_k", "top_p", "seed", "dtype")
     options |= taken(flags, "backend", "device", "trace")
@@ -55,6 +58,6 @@ def main(flags: argparse.Namespace) -> int:
             print(
                 ""
                 if number == 0 and started
-                else "\n" * bool(number) + printable(prompt + result.text)
+                else "\n" * bool(number) + shown(prompt + result.text)
             )
     return 0

@@ -3,9 +3,11 @@
 import argparse
 
 from ref3d.cli.flags import add_pipeline_flags, adder, at_least, read_pipeline
-from ref3d.cli.terminal import console, table, to_json, writer
+from ref3d.cli.terminal import console, printable, table, to_json
+from ref3d.cli.outputs import check_outputs
+from ref3d.files.writing import write_whole
 from ref3d.pipeline import simulate
-from ref3d.pipeline.drawing import as_svg, as_text
+from ref3d.pipeline.drawing import PICTURE, as_svg, as_text
 from ref3d.training import Layout
 
 
@@ -22,6 +24,7 @@ def add_flags(parser: argparse.ArgumentParser) -> None:
 
 
 def main(flags: argparse.Namespace) -> int:
+    check_outputs([(flags.svg, PICTURE)], [flags.schedule])
     layout = Layout(**read_pipeline(flags))
     schedule, (f, b, w) = layout.make_schedule(), flags.costs or (1, 1, 1)
     timeline = simulate(schedule, f, b, w)
@@ -32,8 +35,7 @@ def main(flags: argparse.Namespace) -> int:
         f"The step takes {timeline.makespan:g}. The bubble is {timeline.bubble:.1%} of that time."
     )
     if flags.svg is not None:
-        with writer(flags.svg, [flags.schedule]) as write:
-            write(as_svg(timeline, title, summary))
+        write_whole(flags.svg, as_svg(timeline, printable(title), summary), PICTURE)
     if flags.json:
         idle, peaks = (
             list(map(_plain, each)) for each in (timeline.idle, timeline.peak_activations)

@@ -1,13 +1,17 @@
 """From the flags of `train` or `verify` to a run and its text: new, fine-tuning, or resumed."""
 
 import argparse
-import hashlib
 import os
+import re
+import stat
 from dataclasses import replace
 from pathlib import Path
+from typing import Any
 
 from ref3d.cli.flags import OPTIMIZERS, SHAPE, adopt, read_pipeline, taken
-from ref3d.cli.terminal import check_not_an_input
+from ref3d.cli.outputs import check_outputs
+from ref3d.cli.terminal import console
+from ref3d.comm import mpi
 from ref3d.comm.launch import check_world_size
 from ref3d.comm.registry import choose
 from ref3d.errors import UsageError
@@ -15,32 +19,40 @@ from ref3d.inference.sources import from_checkpoint, load_model
 from ref3d.models import GPTConfig
 from ref3d.models.saved import SavedModel
 from ref3d.models.tokenizer import Tokenizer
-from ref3d.trace.file import check_writable
+from ref3d.trace.file import TRACE
 from ref3d.training import Layout, WarmupCosine
-from ref3d.training.checkpoint import MANIFEST, Checkpoint, steps_in
+from ref3d.training.checkpoint import Checkpoint, steps_in
+from ref3d.training.manifest import MANIFEST
+from ref3d.training.metrics import METRICS
+from ref3d.training.token_files import TokenFiles
 from ref3d.training.model import Model
 from ref3d.training.run import Run
-from ref3d.training.text import Corpus, read_corpus
+from ref3d.training.text import STDIN, Corpus, describe_files, read_corpus
 
 INHERITED = (
     *(*SHAPE, "model", "seq_len", "dropout", "dtype", "batch_size", "seed"),
     *("optimizer", "lr", "warmup", "weight_decay", "clip"),
 )
 FINE_TUNING = {"lr": 3e-5, "batch_size": 4}  # defaults that suit a pretrained model
+IGNORED_INPUT = "note: the text is Python's help topics; to use standard input, give - as the file"
 
 
 def set_up(flags: argparse.Namespace) -> tuple[Run, Corpus, Model]:
     pipeline = read_pipeline(flags)
     ranks = check_world_size(flags.tp * flags.dp * pipeline["pp"], flags.backend)
+    if flags.processes not in (None, ranks):
+        raise UsageError(
+            f"the layout has {ranks} ranks, and mpiexec started {flags.processes}; "
+            f"use mpiexec -n {ranks}, or change --tp, --pp and --dp"
+        )
     where = choose(flags.backend, flags.device, ranks)
     resumed = Checkpoint(flags.resume) if getattr(flags, "resume", None) is not None else None
     start = _resume(flags, resumed) if resumed else _pretrained(flags)
     _check_out(flags, resumed)
-    if flags.trace is not None:
-        check_not_an_input(flags.trace, [*flags.files, flags.schedule])
-        check_writable(flags.trace)
+    _check_files(flags)
+    holds_ids = resumed.manifest["text"].get("ids", False) if resumed else _holds_ids(flags.files)
 
-    config = start.config if start else GPTConfig(**taken(flags, *SHAPE, "seq_len"))
+    config = start.config if start else _new_config(flags, holds_ids)
     config = replace(config, **taken(flags, "dropout", "dtype"))
     config._check_seq_len(flags.seq_len)
     if flags.microbatches and isinstance(pipeline["schedule"], str):  # the rest would be empty
@@ -68,42 +80,111 @@ def set_up(flags: argparse.Namespace) -> tuple[Run, Corpus, Model]:
         start,
         resumed,
     )
-    on_paper = run.check()
+    on_paper = run.check()  # before the text is read, which may take long
 
-    corpus = read_corpus(
-        flags.files, flags.seq_len, flags.encoding, start.tokenizer if start else Tokenizer()
-    )
-    if corpus.tokens.max() >= config.vocab:
-        raise UsageError(
-            "the model's tokenizer gives ids outside its vocabulary; get matching files"
-        )
-    text = {"files": list(map(os.path.abspath, flags.files)), "encoding": flags.encoding}
-    text["sha256"] = hashlib.sha256(corpus.tokens.data).hexdigest()
-    if resumed and text["sha256"] != resumed.manifest["text"]["sha256"]:
+    corpus = _read_corpus(flags, start, holds_ids)
+    largest_id, sha256 = corpus.scan()
+    if holds_ids and not start:
+        vocab = flags.vocab or largest_id + 1
+        corpus = replace(corpus, tokenizer=Tokenizer(numbers=vocab))
+        run = replace(run, config=replace(config, vocab=vocab))
+        on_paper = run.check()
+    if resumed and sha256 != resumed.manifest["text"]["sha256"]:
         raise UsageError(
             f"{corpus.name} is not the text that {resumed.folder} was trained on; give that text, "
             "or start a new run from its weights with --model"
         )
+    if largest_id >= run.config.vocab:
+        fix = "use the model's own tokenizer" if start else f"use --vocab {largest_id + 1} or more"
+        raise UsageError(
+            f"{corpus.name} has the token id {largest_id}, which is outside the model's "
+            f"vocabulary of {run.config.vocab}; {fix}"
+        )
+    if not flags.files and not resumed and _has_piped_input():
+        console(stderr=True).print(IGNORED_INPUT, soft_wrap=True)
+
+    files = [path if path == STDIN else os.path.abspath(path) for path in flags.files]
+    text = {"files": files, "encoding": flags.encoding, "sha256": sha256}
+    if holds_ids:
+        text["ids"] = True
     about = {"settings": taken(flags, *INHERITED, "steps"), "text": text}
     return replace(run, about=about), corpus, on_paper
+
+
+def _new_config(flags: argparse.Namespace, holds_ids: bool) -> GPTConfig:
+    if not holds_ids and flags.vocab not in (None, GPTConfig.vocab):
+        raise UsageError("text is read as 256 kinds of byte; --vocab is for a .bin of token ids")
+    return GPTConfig(**taken(flags, *SHAPE, "seq_len"), vocab=flags.vocab or GPTConfig.vocab)
+
+
+def _holds_ids(files: list[str]) -> bool:
+    answers = {path.lower().endswith(".bin") for path in files}
+    if len(answers) > 1:
+        raise UsageError("a .bin holds token ids, which cannot be joined to text; give one kind")
+    return True in answers
+
+
+def _read_corpus(flags: argparse.Namespace, start: SavedModel | None, holds_ids: bool) -> Corpus:
+    if not holds_ids:
+        tokenizer = start.tokenizer if start else Tokenizer()
+        return read_corpus(flags.files, flags.seq_len, flags.encoding, tokenizer)
+    if flags.encoding:
+        raise UsageError("a .bin holds token ids, which have no encoding; leave --encoding out")
+    tokenizer = start.tokenizer if start else Tokenizer(numbers=2**16)  # until they are counted
+    return Corpus(TokenFiles.open(flags.files), flags.seq_len, describe_files(flags.files), tokenizer)
+
+
+def _has_piped_input() -> bool:
+    """mpiexec gives its processes a pipe whether or not the user did."""
+    mode = os.fstat(0).st_mode
+    return (stat.S_ISFIFO(mode) or stat.S_ISREG(mode)) and not mpi.started_by_mpiexec()
+
+
+def _check_files(flags: argparse.Namespace) -> None:
+    if flags.files.count(STDIN) > 1:
+        raise UsageError("standard input can be read only once; give - once")
+    if STDIN in flags.files and (flags.processes or 1) > 1:
+        raise UsageError("under mpiexec, standard input reaches one process alone; name a file")
+    outputs = [(flags.trace, TRACE), (getattr(flags, "metrics", None), METRICS)]
+    out = getattr(flags, "out", None)
+    if out is not None:
+        for path, _ in outputs:
+            _check_clear_of_checkpoints(path, Path(out).resolve())
+    check_outputs(outputs, [*flags.files, flags.schedule], future_folder=out)
+
+
+def _check_clear_of_checkpoints(path: str | None, out: Path) -> None:
+    if path is None:
+        return
+    place = Path(path).resolve()
+    if place == out or (place.parent == out and re.fullmatch(r"step-\d+", place.name)):
+        raise UsageError(f"{path} is where --out will save checkpoints; write to another file")
 
 
 def _pretrained(flags: argparse.Namespace) -> SavedModel | None:
     if flags.model is None:
         return None
     model = load_model(flags.model)
-    adopt(flags, {name: getattr(model.config, name) for name in SHAPE}, flags.model)
+    adopt(flags, {name: getattr(model.config, name) for name in (*SHAPE, "vocab")}, flags.model)
     defaults = FINE_TUNING | {"seq_len": min(flags.seq_len, model.config.seq_len)}
     vars(flags).update({name: value for name, value in defaults.items() if name not in flags.given})
     return model
 
 
 def _resume(flags: argparse.Namespace, saved: Checkpoint) -> SavedModel:
-    model, manifest = from_checkpoint(saved), saved.manifest
+    manifest = saved.manifest
+    if "settings" not in manifest:
+        raise UsageError(
+            f"{saved.folder} was saved by trainer.save, and has no text or settings to go on with; "
+            "start a new run from its weights with --model"
+        )
+    model = from_checkpoint(saved)
     origin = manifest["settings"]["model"]
     if flags.model and origin and os.path.abspath(flags.model) == os.path.abspath(origin):
         flags.model = origin
-    adopt(flags, {name: manifest["settings"][name] for name in INHERITED}, saved.folder)
+    settings: dict[str, Any] = dict(manifest["settings"])
+    adopt(flags, {name: settings[name] for name in INHERITED}, saved.folder)
+    adopt(flags, {"vocab": model.config.vocab}, saved.folder)
     planned, done = manifest["settings"]["steps"], manifest["step"]
     flags.steps = flags.steps if "steps" in flags.given else planned
     if flags.steps < planned:
@@ -112,8 +193,10 @@ def _resume(flags: argparse.Namespace, saved: Checkpoint) -> SavedModel:
         raise UsageError(f"{saved.folder} has finished its {done} steps; raise --steps to go on")
     if not flags.files:
         flags.files = manifest["text"]["files"]
-        if gone := [file for file in flags.files if not os.path.exists(file)]:
-            raise UsageError(f"the run's text {gone[0]} is gone; give its files where they are now")
+        if STDIN in flags.files:
+            raise UsageError("the run's text came from standard input; give it again, with -")
+        if gone := [file for file in flags.files if not os.path.isfile(file)]:
+            raise UsageError(f"the run's text {gone[0]!r} is gone; give its files where they are now")
     flags.encoding = flags.encoding or manifest["text"]["encoding"]
     return model
 

@@ -1,21 +1,35 @@
-"""Printing, and writing the files that flags name. A user's text is never read as markup."""
+"""Printing. A user's text stays text: neither rich nor the terminal may take it as a command."""
 
-import contextlib
 import json
 import math
 import os
-from collections.abc import Callable, Iterable, Iterator, Sequence
-from pathlib import Path
+import re
+import sys
+from collections.abc import Iterable, Sequence
 from typing import Any
 
 from rich import box
 from rich.console import Console
 from rich.table import Table
+from rich.text import Text
 
-from ref3d.errors import FileError, UsageError
+# What a terminal would obey, what would reorder the line, and what no encoding can write.
+_UNSAFE = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069\ud800-\udfff]")
+
+
+def printable(text: str) -> str:
+    """`text`, with each control character spelled out as in Python: \\x1b."""
+    return _UNSAFE.sub(lambda match: ascii(match[0])[1:-1], text)
+
+
+def print_error(message: str) -> None:
+    print(f"ref3d: error: {printable(message)}", file=sys.stderr)
 
 
 class _Console(Console):
+    def render_str(self, text: str, **options: Any) -> Text:
+        return super().render_str(printable(text), **options)
+
     def on_broken_pipe(self) -> None:
         self.quiet = True
         raise BrokenPipeError  # rather than exit with 1, which would mean "different"
@@ -37,11 +51,6 @@ def table(headers: Sequence[str], rows: Iterable[Sequence[Any]], left: Sequence[
     return made
 
 
-def printable(text: str) -> str:
-    """A young model writes control characters, which a terminal would obey."""
-    return "".join(char if char.isprintable() or char in "\n\t" else "\ufffd" for char in text)
-
-
 def to_json(value: Any) -> str:
     """JSON has no infinity, so the norm of an overflowed gradient is null."""
 
@@ -53,31 +62,3 @@ def to_json(value: Any) -> str:
         return None if isinstance(item, float) and not math.isfinite(item) else item
 
     return json.dumps(clean(value))
-
-
-def check_not_an_input(path: str, inputs: Sequence[str]) -> None:
-    could_be_a_models = os.path.isfile(path) and not path.endswith((".jsonl", ".html", ".svg"))
-    if could_be_a_models and any(Path(path).parent.glob("*.safetensors")):
-        raise UsageError(f"{path} is part of a model, and would be overwritten; write elsewhere")
-    if os.path.exists(path) and any(map(Path(path).samefile, filter(os.path.exists, inputs))):
-        raise UsageError(
-            f"{path} is also an input, and would be overwritten; write to another file"
-        )
-
-
-@contextlib.contextmanager
-def writer(path: str | None, inputs: Sequence[str]) -> Iterator[Callable[[str], None]]:
-    """A function that appends to a new file at `path`, or that does nothing if there is none."""
-    if path is None:
-        yield lambda text: None
-        return
-    check_not_an_input(path, inputs)
-
-    def attempt(action: Callable[..., Any], *args: Any) -> Any:
-        try:
-            return action(*args)
-        except OSError as error:
-            raise FileError(f"cannot write {path}: {error.strerror}; choose another path") from None
-
-    with attempt(open, path, "wb", 0) as file:
-        yield lambda text: attempt(file.write, text.encode())

@@ -18,20 +18,24 @@ from typing import Any
 import numpy as np
 from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn, TimeRemainingColumn
 
+from ref3d import limits
+from ref3d.files.writing import is_stream, reporting
+from ref3d.training.metrics import as_line
+from ref3d.training.stopping import StopRequest
 from ref3d.cli import summary
 from ref3d.cli.flags import add_run_flags, adder, at_least
 from ref3d.cli.setup import set_up
-from ref3d.cli.terminal import console, printable, to_json, writer
+from ref3d.cli.terminal import console, to_json
 from ref3d.comm.communicator import Communicator
 from ref3d.comm.output import following
-from ref3d.errors import UsageError
+from ref3d.errors import RankError, UsageError
 from ref3d.models import GPT
 from ref3d.training.batches import cut_inputs
 from ref3d.training.run import Outputs, Run, progress, train
 
 
 def add_flags(parser: argparse.ArgumentParser) -> None:
-    add_run_flags(parser, steps=200, dtype="float32")
+    add_run_flags(parser, steps=200, most_steps=limits.SIZES["steps"], dtype="float32")
     add = adder(parser, "output")
     add("--metrics", None, "write each step's figures as JSON Lines", type=str, metavar="FILE")
     add("--eval-every", 500, "steps between validations; the last step always has one")
@@ -39,9 +43,9 @@ def add_flags(parser: argparse.ArgumentParser) -> None:
         "--sample",
         None,
         "tokens to generate at the end (default: 160 bytes, or 16)",
-        type=at_least(0),
+        least=0,
     )
-    add("--out", None, "save DIR/step-N at the end, and on Ctrl-C", type=str, metavar="DIR")
+    add("--out", None, "save DIR/step-N at the end, and on Ctrl-C or SIGTERM", type=str, metavar="DIR")
     add("--save-every", None, "steps between further checkpoints")
     add("--resume", None, "go on from DIR/step-N, or from DIR's newest", type=str, metavar="DIR")
     add("--show-plan", False, "list each layer's placements and collectives", action="store_true")
@@ -52,27 +56,33 @@ def main(flags: argparse.Namespace) -> int:
     out, done = console(stderr=flags.json), run.resumed.manifest["step"] if run.resumed else 0
     count = {"bytes": 160, "tokens": 16}[corpus.unit] if flags.sample is None else flags.sample
     folder = None if flags.out is None else Path(flags.out).absolute()
-    metrics = flags.metrics if flags.speaks else None
-    earlier = _lines_up_to(done, metrics)
+    # Only this process has the shell's pipes, so it writes a stream, and rank 0 writes a file.
+    stream = flags.metrics if flags.metrics and is_stream(flags.metrics) else None
+    metrics = os.path.abspath(flags.metrics) if flags.metrics and not stream else None
+    stop = StopRequest()
+    outputs = Outputs(flags.eval_every, count, folder, flags.save_every, stop, metrics)
 
     with (
         _claim(folder if flags.speaks else None),
-        writer(metrics, [*flags.files, flags.schedule]) as write,
-        _polite_stop(folder) as stop_file,
+        stop.listening(in_rank=False) if folder else contextlib.nullcontext(),
     ):
-        write(earlier)
         summary.show_layout(out, run, corpus, model)
         if flags.show_plan:
             out.print(run.launch(_plan, run)[0] + "\n", soft_wrap=True)
-        with _following(run, write) as last:
-            outputs = Outputs(flags.eval_every, count, folder, flags.save_every, stop_file)
-            reports = run.launch(train, run, corpus, outputs, trace=flags.trace)
+        with _following(run, stream if flags.speaks else None) as last:
+            try:
+                reports = run.launch(train, run, corpus, outputs, trace=flags.trace)
+            except RankError as error:
+                # A rank that is still starting has nothing to save, and the signal just ends it.
+                if error.__cause__ or not stop.signal_number():
+                    raise
+                return _stopped(stop.signal_number())
         if reports[0].saved:
-            console(stderr=True).print(f"Saved {reports[0].saved}", soft_wrap=True)
-        if stop_file.exists():
-            raise KeyboardInterrupt
+            _tell(f"Saved {reports[0].saved}")
+        if number := reports[0].stopped_by or stop.signal_number():
+            return _stopped(number)
 
-    stats, sample = [each.stats for each in reports], corpus.tokenizer.decode(reports[0].sample)
+    stats, sample = [each.stats for each in reports], reports[0].sample
     speed = (run.steps - done) * run.batch_size * run.seq_len / stats[0].seconds
     if not last:  # under mpiexec, only rank 0's process has followed the run
         return 0
@@ -90,25 +100,27 @@ def main(flags: argparse.Namespace) -> int:
     )
     if sample:
         out.print("Sample", style="bold")
-        out.print(printable(sample) + "\n", soft_wrap=True)
+        out.print(sample + "\n", soft_wrap=True)
     summary.show_stats(out, stats, run.steps - done)
     return 0
 
 
-def _lines_up_to(step: int, path: str | None) -> str:
-    """What a resumed run keeps of its metrics file."""
-    kept = []
-    if step and path and os.path.isfile(path):
-        with contextlib.suppress(ValueError, KeyError, TypeError), open(path) as file:
-            for line in takewhile(lambda line: json.loads(line)["step"] <= step, file):
-                kept.append(line)  # one by one, since a killed run may leave half a line
-    return "".join(kept)
+def _tell(message: str) -> None:
+    with contextlib.suppress(OSError):  # having no reader is no reason to lose a run
+        console(stderr=True).print(message, soft_wrap=True)
+
+
+def _stopped(number: int) -> int:
+    how = "interrupted" if number == signal.SIGINT else f"stopped by {signal.Signals(number).name}"
+    _tell(f"ref3d: {how}")
+    return 128 + number  # as a shell reports a program that the signal ended
 
 
 @contextlib.contextmanager
 def _claim(out: Path | None) -> Iterator[None]:
     """Make the run's folder now, and keep other runs out of it for as long as this one lives."""
     with contextlib.ExitStack() as undo:
+        new = [folder for folder in (out, *out.parents) if not folder.exists()] if out else []
         if out:
             out.mkdir(parents=True, exist_ok=True)
         if out and os.name == "posix":
@@ -121,28 +133,14 @@ def _claim(out: Path | None) -> Iterator[None]:
                 raise UsageError(f"another run is saving to {out}; choose another --out") from None
             except OSError:
                 pass  # some network file systems have no locks
+        undo.callback(_remove_if_empty, new)  # a run that is refused leaves nothing behind
         yield
 
 
-@contextlib.contextmanager
-def _polite_stop(out: Path | None) -> Iterator[Path]:
-    """With a place to save, a first Ctrl-C makes a file that tells the ranks to save and end."""
-    stop_file = Path(tempfile.gettempdir(), f"ref3d-stop-{uuid.uuid4().hex}")
-
-    def interrupted(*_: object) -> None:
-        if stop_file.exists():
-            raise KeyboardInterrupt
-        stop_file.touch()
-        with contextlib.suppress(OSError):  # Ctrl-C has also ended any `tee` that we write to
-            os.write(
-                sys.stderr.fileno(), b"\nSaving after this step. Ctrl-C again stops at once.\n"
-            )
-
-    with contextlib.ExitStack() as undo:
-        undo.callback(stop_file.unlink, missing_ok=True)
-        if out and threading.current_thread() is threading.main_thread():
-            undo.callback(signal.signal, signal.SIGINT, signal.signal(signal.SIGINT, interrupted))
-        yield stop_file
+def _remove_if_empty(folders: list[Path]) -> None:
+    with contextlib.suppress(OSError):
+        for folder in folders:
+            folder.rmdir()
 
 
 def _plan(comm: Communicator, run: Run) -> str:
@@ -153,7 +151,7 @@ def _plan(comm: Communicator, run: Run) -> str:
 
 
 @contextlib.contextmanager
-def _following(run: Run, write: Callable[[str], None]) -> Iterator[dict[str, Any]]:
+def _following(run: Run, stream: str | None) -> Iterator[dict[str, Any]]:
     """Show and write the steps as rank 0 reports them. The dict holds the latest."""
     screen, last = console(stderr=True), dict[str, Any]()
     recent: deque[float] = deque(maxlen=20)
@@ -163,7 +161,9 @@ def _following(run: Run, write: Callable[[str], None]) -> Iterator[dict[str, Any
     task = bar.add_task("starting the ranks", total=run.steps)
 
     def show(metrics: dict[str, Any]) -> None:
-        write(to_json(metrics) + "\n")
+        if stream and pipe:
+            with reporting(stream):
+                pipe.write(as_line(metrics))
         last.update(metrics)
         recent.append(metrics["seconds"])
         speed = run.batch_size * run.seq_len * len(recent) / sum(recent)
@@ -171,8 +171,11 @@ def _following(run: Run, write: Callable[[str], None]) -> Iterator[dict[str, Any
         text += f"  validation {metrics['val_loss']:.4f}" if "val_loss" in metrics else ""
         bar.update(task, completed=step, description=text)
         if bar.disable and (step % max(1, run.steps // 10) == 0 or "val_loss" in metrics):
-            with contextlib.suppress(OSError):  # no reader is no reason to lose a run
-                screen.print(f"step {step}/{run.steps}  {text}")
+            _tell(f"step {step}/{run.steps}  {text}")
 
-    with following(progress, "metrics", show), contextlib.nullcontext() if bar.disable else bar:
+    with contextlib.ExitStack() as stack:
+        pipe = stack.enter_context(open(stream, "ab", buffering=0)) if stream else None
+        stack.enter_context(following(progress, "metrics", show))
+        if not bar.disable:
+            stack.enter_context(bar)
         yield last

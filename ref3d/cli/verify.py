@@ -1,8 +1,16 @@
 """Run a layout and the dense model in float64, and compare everything. Exit 1 if they differ."""
 
 import argparse
+from collections.abc import Iterator
+from dataclasses import dataclass
 from typing import Any
 
+import numpy as np
+
+from ref3d.training.run import Run
+from ref3d.training.text import Corpus
+
+from ref3d import limits
 from ref3d.cli.flags import add_run_flags
 from ref3d.cli.setup import set_up
 from ref3d.cli.summary import headline
@@ -12,8 +20,20 @@ from ref3d.nn import cross_entropy
 from ref3d.testing.training import AMPLIFIED, TOLERANCE, StepReport, compare_training
 
 
+@dataclass(frozen=True)
+class _Batches:
+    """A run's batches, each made when it is needed."""
+
+    corpus: Corpus
+    run: Run
+
+    def __iter__(self) -> Iterator[tuple[np.ndarray, np.ndarray]]:
+        for step in range(1, self.run.steps + 1):
+            yield self.corpus.batch(self.run.seed, step, self.run.batch_size)
+
+
 def add_flags(parser: argparse.ArgumentParser) -> None:
-    add_run_flags(parser, steps=3, dtype="float64")
+    add_run_flags(parser, steps=3, most_steps=limits.VERIFY_STEPS, dtype="float64")
 
 
 def main(flags: argparse.Namespace) -> int:
@@ -25,7 +45,7 @@ def main(flags: argparse.Namespace) -> int:
     run, corpus, model = set_up(flags)
     if not flags.json:
         console().print(headline(run, corpus, model), soft_wrap=True)
-    batches = [corpus.batch(run.seed, step + 1, run.batch_size) for step in range(run.steps)]
+    batches = _Batches(corpus, run)
     args = run.make_layers, cross_entropy, batches, run.layout, run.trainer_options
     reports = run.launch(compare_training, *args, trace=flags.trace)[0]
     if flags.json:

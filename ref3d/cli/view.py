@@ -3,8 +3,9 @@
 import argparse
 from pathlib import Path
 
-from ref3d.cli.terminal import check_not_an_input
-from ref3d.viewer import view
+from ref3d.cli.outputs import check_outputs
+from ref3d.cli.terminal import printable
+from ref3d.viewer import PAGE, view
 
 
 def add_flags(parser: argparse.ArgumentParser) -> None:
@@ -16,7 +17,7 @@ def add_flags(parser: argparse.ArgumentParser) -> None:
 def main(flags: argparse.Namespace) -> int:
     page = view(flags.trace)
     out = flags.output or str(Path(flags.trace).with_suffix(".html"))
-    check_not_an_input(out, [flags.trace])
+    check_outputs([(out, PAGE)], [flags.trace])
     page.save(out)
-    print(out)
+    print(printable(out))
     return 0

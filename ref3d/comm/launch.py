@@ -4,13 +4,13 @@ import os
 from collections.abc import Callable, Sequence
 from typing import Any
 
+from ref3d import limits
 from ref3d.comm import registry
 from ref3d.comm.job import UNPACKING, Job
 from ref3d.comm.transport import T
 from ref3d.errors import UsageError, UsageTypeError, check_number, whole_number
+from ref3d.files.writing import check_output
 from ref3d.trace import file
-
-MAX_RANKS = 256  # on one machine; mpiexec may start more
 
 
 def launch(
@@ -52,7 +52,7 @@ def launch(
     job = Job(fn, world_size, tuple(args), backend, device, timeout, order_seed, trace is not None)
     if trace is None:
         return registry.load(backend).run(job)
-    file.check_writable(trace)
+    check_output(trace, file.TRACE)
     results, traces = zip(*registry.load(backend).run(job))
     if registry.writes_files(backend):
         file.write(trace, traces)
@@ -60,7 +60,9 @@ def launch(
 
 
 def check_world_size(world_size: int, backend: str | None) -> int:
-    too_many = whole_number("the world size", world_size, 1) > MAX_RANKS
-    if too_many and not registry.uses_mpi(registry.default_name(backend)):
-        raise UsageError(f"cannot launch {world_size} ranks; the limit is {MAX_RANKS}")
-    return int(world_size)
+    ranks = whole_number("the world size", world_size, 1)
+    on_cluster = ranks > limits.LOCAL_RANKS and registry.uses_mpi(registry.default_name(backend))
+    most = limits.CLUSTER_RANKS if on_cluster else limits.LOCAL_RANKS
+    if ranks > most:
+        raise UsageError(f"cannot launch {ranks} ranks; the limit is {most}")
+    return ranks

@@ -46,12 +46,12 @@ def read_json(path: PathLike, limit: int, fix: str = "get a whole copy") -> dict
     return value
 
 
-def check_schema(value: Any, schema: Any, origin: object, fix: str) -> None:
-    """Hold what a file said to a `TypedDict`. The message names the key that does not fit."""
+def check_schema(value: Any, schema: Any, origin: object, fix: str) -> Any:
+    """What a file said, held to a `TypedDict`. The message names the key that does not fit."""
     import msgspec
 
     try:
-        msgspec.convert(value, schema)
+        return msgspec.convert(value, schema)
     except (msgspec.ValidationError, UnicodeError) as error:
         raise UsageError(f"{origin}: {str(error).replace('`$.', '`')}; {fix}") from None
 

@@ -2,16 +2,23 @@
 
 import os
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
+from typing import Any
 
-from ref3d.errors import FileError, UsageError, check_choice
+import numpy as np
+
+from ref3d.errors import FileError, Ref3dError, UsageError, check_choice
 from ref3d.models import hf_folder
-from ref3d.models.gpt import DTYPES, GPTConfig
+from ref3d.models.gpt import DTYPES, GPT, GPTConfig
 from ref3d.models.hf_config import SHAPELESS
 from ref3d.models.saved import SavedModel
 from ref3d.models.tokenizer import Tokenizer
-from ref3d.training import checkpoint
-from ref3d.training.checkpoint import Checkpoint
+from ref3d.tensor import Mesh
+from ref3d.files import folders
+from ref3d.layout.sharding import Slices
+from ref3d.training.checkpoint import Checkpoint, steps_in
+from ref3d.training.manifest import MANIFEST, RESTORE
 
 
 def load_model(model: str | os.PathLike[str]) -> SavedModel:
@@ -43,8 +50,8 @@ def load_config(model: str | os.PathLike[str]) -> GPTConfig:
 
 def _is_checkpoint(folder: Path) -> bool:
     signs = (
-        (folder / checkpoint.MANIFEST).exists(),
-        checkpoint.steps_in(folder),
+        (folder / MANIFEST).exists(),
+        steps_in(folder),
         *folder.glob("rank*.safetensors"),
     )
     return any(signs) and not (folder / "config.json").exists()
@@ -52,18 +59,50 @@ def _is_checkpoint(folder: Path) -> bool:
 
 def _config_of(saved: Checkpoint) -> GPTConfig:
     if "model" not in saved.manifest:
-        raise UsageError(f"{saved.folder} holds a Trainer's own layers; open it with trainer.load")
-    return GPTConfig(**saved.manifest["model"])
+        raise UsageError(f"{saved.folder} holds layers that are no GPT; open it with trainer.load")
+    fields: dict[str, Any] = dict(saved.manifest["model"])
+    try:
+        return GPTConfig(**fields)
+    except Ref3dError as error:
+        raise UsageError(f"{saved.folder / MANIFEST}: {error}") from None
 
 
 def from_checkpoint(saved: Checkpoint) -> SavedModel:
-    config, about = _config_of(saved), saved.manifest["tokenizer"]
-    saved.verify()
-    files = None if about["files"] is None else {name: saved.text(name) for name in about["files"]}
-    tokenizer = Tokenizer(files, tuple(about["end_tokens"]), str(saved.folder))
+    config = _config_of(saved)
     # A 16-bit run stores its float32 master weights.
     config = replace(config, dtype="float64" if config.dtype == "float64" else "float32")
-    return SavedModel(config, tokenizer, saved.read)
+    _check_weights(saved, config)
+    saved.verify()
+    hub_settings = {str(name): each for name, each in saved.manifest.get("hub", {}).items()}
+    return SavedModel(config, _tokenizer_of(saved), partial(_read_weight, saved), hub_settings)
+
+
+def _stored_name(saved: Checkpoint, name: str) -> str:
+    """A trainer that was given a GPT's layers as a list knows them by number."""
+    return saved.manifest.get("names", {}).get(name, name)
+
+
+def _read_weight(saved: Checkpoint, name: str, slices: Slices) -> np.ndarray:
+    return saved.read(_stored_name(saved, name), slices)
+
+
+def _check_weights(saved: Checkpoint, config: GPTConfig) -> None:
+    tensors = saved.manifest["tensors"].get("weight", {})
+    stored = {name: tuple(tensor["shape"]) for name, tensor in tensors.items()}
+    weights = GPT(Mesh(), config).named_parameters()
+    expected = {_stored_name(saved, name): weight.shape for name, weight in weights.items()}
+    if stored != expected or len(expected) != len(weights):
+        raise UsageError(f"the weights in {saved.folder / MANIFEST} do not fit its model; {RESTORE}")
+
+
+def _tokenizer_of(saved: Checkpoint) -> Tokenizer:
+    about = saved.manifest["tokenizer"]
+    vocab = saved.manifest["model"]["vocab"]
+    files = None if about["files"] is None else {name: saved.text(name) for name in about["files"]}
+    # Ids beyond the bytes have no spelling, and can only be shown as numbers.
+    as_numbers = files is None and (about.get("numbers") or vocab > 256)
+    numbers = vocab if as_numbers else None
+    return Tokenizer(files, tuple(about["end_tokens"]), str(saved.folder), numbers)
 
 
 def export(
@@ -75,9 +114,9 @@ def export(
     """Write a folder that transformers loads, with its tokenizer. It must be new, or empty."""
     model = model if isinstance(model, SavedModel) else load_model(model)
     check_choice("dtype", dtype := dtype or model.config.dtype, DTYPES)
-    draft = checkpoint.begin(target := Path(folder).resolve())
-    with checkpoint.writing(target):
+    draft = folders.begin(target := Path(folder).resolve())
+    with folders.writing(target):
         hf_folder.write_folder(model, draft, dtype)
         for file in draft.iterdir():
-            checkpoint.settle(file)
-        checkpoint.commit(target)
+            folders.finish_file(file)
+        folders.commit(target)

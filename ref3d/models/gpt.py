@@ -87,6 +87,7 @@ class Embedding(nn.Module):
     counts_as_layer = False
 
     def __init__(self, mesh: Mesh, config: GPTConfig, seed: Key) -> None:
+        self.config = config
         kind: dict[str, Any] = {"std": STD, "dtype": config.dtype}
         vocab, width, self.longest = config.vocab, config.width, config.seq_len
         self.tokens = nn.VocabParallelEmbedding(mesh, vocab, width, seed=(seed, "tokens"), **kind)

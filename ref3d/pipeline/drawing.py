@@ -5,9 +5,11 @@ from html import escape
 
 from rich.text import Text
 
+from ref3d.files.writing import Kind
 from ref3d.pipeline.simulator import Span, Timeline
 
 FONT = 'font-family="sans-serif" font-size="12"'
+PICTURE = Kind("a picture of a schedule", rb"<svg [^>]*" + FONT.encode() + rb">.*>peak held<")
 COLOURS = {"F": (0x8E, 0xC5, 0xFC), "B": (0xFD, 0xB8, 0x7A), "W": (0x9B, 0xDE, 0xAC)}
 
 

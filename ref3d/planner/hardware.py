@@ -9,6 +9,8 @@ from pathlib import Path
 from typing import NamedTuple
 
 from ref3d.comm.registry import DEVICES
+from ref3d import limits
+from ref3d.files.reading import read_bytes
 from ref3d.errors import FileError, Ref3dError, UsageError, check_choice, check_number, whole_number
 
 
@@ -118,13 +120,8 @@ def from_data_sheet(name: str, dtype: str) -> Hardware:
 
 
 def from_file(path: str | os.PathLike[str]) -> Hardware:
-    try:
-        content = Path(path).read_bytes()
-    except OSError as error:
-        raise FileError(
-            f"cannot read the hardware file {path}: {error.strerror}; "
-            f"give a TOML file, or one of {', '.join(DATA_SHEETS)} and local"
-        ) from None
+    fix = f"give a TOML file of hardware, or one of {', '.join(DATA_SHEETS)} and local"
+    content = read_bytes(path, limits.SETTINGS_FILE, fix)
     wide = content.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
     try:  # keys and numbers are ASCII, so only a comment can be in another encoding
         given = tomllib.loads(content.decode("utf-16" if wide else "utf-8-sig", "replace"))

@@ -6,6 +6,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass, replace
 from typing import Any
 
+from ref3d import limits
 from ref3d.errors import UsageError, UsageTypeError, check_choice, whole_number
 from ref3d.layout.drawing import format_size
 from ref3d.models import GPTConfig
@@ -18,7 +19,6 @@ from ref3d.planner.search import AXES, CHOICES, Estimate
 from ref3d.planner.timing import Clock, step_flops
 from ref3d.training import Layout
 
-MAX_GPUS, MAX_LAYERS = 2**20, 4096
 MINOR = 0.1  # a share of the step that is too small to be called its limit
 
 
@@ -51,12 +51,10 @@ def plan(
     if not isinstance(config, GPTConfig):
         raise UsageTypeError(f"plan takes a GPTConfig, such as load_config(name), not {config!r}")
     seq_len = config.seq_len if seq_len is None else seq_len
-    sizes = {"gpus": gpus, "batch_size": batch_size, "seq_len": seq_len, "top": top}
-    for name, value in sizes.items():
-        whole_number(name, value, 1)
-    for count, most, what in (gpus, MAX_GPUS, "GPUs"), (config.layers, MAX_LAYERS, "layers"):
-        if count > most:
-            raise UsageError(f"cannot plan for {count:,} {what}; use {most:,} or fewer")
+    if whole_number("gpus", gpus, 1) > limits.CLUSTER_RANKS:
+        raise UsageError(f"cannot plan for {gpus:,} GPUs; use {limits.CLUSTER_RANKS:,} or fewer")
+    for name, size in {"batch_size": batch_size, "seq_len": seq_len, "top": top}.items():
+        limits.check_size(name, size)
     config._check_seq_len(seq_len)
     fixed = _check_fixed(fixed, config, gpus)
     cluster = _cluster(hardware, config.dtype, gpus)

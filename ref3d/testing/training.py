@@ -79,7 +79,7 @@ def compare_training(
     comm: Communicator,
     make_layers: Callable[[Mesh], Layers],
     loss: Loss,
-    batches: list[tuple[Any, Any]],
+    batches: Iterable[tuple[Any, Any]],
     layout: Layout,
     options: dict[str, Any],
 ) -> list[StepReport]:

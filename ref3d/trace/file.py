@@ -1,17 +1,17 @@
 """Write and read trace files."""
 
-import contextlib
 import json
-import os
 from collections.abc import Sequence
-from typing import Any, NamedTuple, TypeAlias
+from typing import Any, NamedTuple
 
-from ref3d.errors import FileError, UsageError
+from ref3d import limits
+from ref3d.errors import UsageError
+from ref3d.files.reading import PathLike, read_json
+from ref3d.files.writing import Kind, write_whole
 from ref3d.trace.recorder import Event
 
 FORMAT, VERSION = "ref3d-trace", 1
-
-Path: TypeAlias = str | os.PathLike[str]
+TRACE = Kind("a trace", rb'\s*\{\s*"otherData":\s*\{\s*"format":\s*"ref3d-trace"')
 
 
 class RankTrace(NamedTuple):
@@ -20,31 +20,7 @@ class RankTrace(NamedTuple):
     cut: bool
 
 
-def check_writable(path: Path) -> None:
-    """Before a run, so that its trace is not lost after it."""
-    folder = os.path.dirname(os.path.abspath(path))
-    if os.path.isdir(path) or not os.path.isdir(folder) or not os.access(folder, os.W_OK):
-        raise FileError(f"cannot write {path}; name a file in a folder that exists and is yours")
-
-
-def write_text(path: Path, text: str) -> None:
-    """Whole or not at all: an earlier file at `path` survives a full disk."""
-    check_writable(path)
-    plain = os.path.isfile(path) or not os.path.exists(path)  # and not, say, /dev/stdout
-    draft = f"{os.path.realpath(path)}.{os.getpid()}.tmp" if plain else path
-    try:
-        with open(draft, "w", encoding="utf-8", errors="replace") as file:
-            file.write(text)
-        if plain:
-            os.replace(draft, os.path.realpath(path))
-    except OSError as error:
-        if plain:
-            with contextlib.suppress(OSError):
-                os.remove(draft)
-        raise FileError(f"cannot write {path}: {error.strerror}; choose another path") from None
-
-
-def write(path: Path, ranks: Sequence[RankTrace]) -> None:
+def write(path: PathLike, ranks: Sequence[RankTrace]) -> None:
     origin = min((event["ts"] for own in ranks for event in own.events), default=0)
     sources: dict[str, dict[int, str]] = {}
     events: list[Event] = []
@@ -73,19 +49,14 @@ def write(path: Path, ranks: Sequence[RankTrace]) -> None:
     about = {"format": FORMAT, "version": VERSION, "ranks": len(ranks)}
     about |= {"cut": any(own.cut for own in ranks), "sources": sources}
     lines_ = ",\n".join(json.dumps(event, separators=(",", ":")) for event in events)
-    write_text(path, f'{{"otherData":{json.dumps(about)},"traceEvents":[\n{lines_}\n]}}\n')
+    text = f'{{"otherData":{json.dumps(about)},"traceEvents":[\n{lines_}\n]}}\n'
+    write_whole(path, text, TRACE)
 
 
-def read(path: Path) -> dict[str, Any]:
+def read(path: PathLike) -> dict[str, Any]:
     again = "record one with --trace FILE, or launch(..., trace=FILE)"
-    try:
-        with open(path, "rb") as file:
-            trace = json.load(file)
-    except OSError as error:
-        raise FileError(f"cannot read {path}: {error.strerror}; check the path") from None
-    except (ValueError, RecursionError) as error:
-        raise UsageError(f"{path} is damaged, or is no trace ({error}); {again}") from None
-    about = trace.get("otherData") if isinstance(trace, dict) else None
+    trace = read_json(path, limits.TRACE_FILE, again)
+    about = trace.get("otherData")
     if not isinstance(about, dict) or about.get("format") != FORMAT:
         raise UsageError(f"{path} was not written by ref3d; {again}")
     if about.get("version") != VERSION:

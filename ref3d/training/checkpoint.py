@@ -1,41 +1,32 @@
-"""The checkpoint format: safetensors files, and a manifest that says which slice each tensor is.
+"""Read a checkpoint: safetensors files, and a manifest that says which slice each piece is.
 
 Nothing in it depends on the layout. A reader asks for a slice of a weight, and gets it from
 whichever stored pieces overlap it. docs/checkpoints.md describes the format.
 """
 
-import contextlib
 import hashlib
-import json
-import math
 import os
 import re
-import shutil
-from collections.abc import Iterator, Mapping
+from collections import defaultdict
 from pathlib import Path
-from typing import Any
 
 import numpy as np
 
-from ref3d.errors import FileError, UsageError
+from ref3d import limits
+from ref3d.errors import FileError
+from ref3d.files.reading import read_bytes
 from ref3d.layout.sharding import Slices, shape_of
-from ref3d.models.hf_folder import read_json
-from ref3d.models.saved import read_slices
-
-FORMAT, VERSION, MANIFEST = "ref3d-checkpoint", 1, "manifest.json"
+from ref3d.models.saved import STORED, open_tensors, read_slices
+from ref3d.training.manifest import MANIFEST, RESTORE, Fingerprint, read_manifest
 
 
 def steps_in(folder: Path) -> dict[int, Path]:
-    found = (re.fullmatch(r"step-(\d+)", path.name) for path in folder.glob("step-*"))
-    return {int(match[1]): folder / match[0] for match in found if match}
+    """The checkpoints in a run's folder, by step."""
+    matches = (re.fullmatch(r"step-(\d+)", path.name) for path in folder.glob("step-*"))
+    return {int(match[1]): folder / match[0] for match in matches if match}
 
 
-def _digest(manifest: Mapping[str, Any]) -> str:
-    content = {key: value for key, value in manifest.items() if key != "sha256"}
-    return hashlib.sha256(json.dumps(content, sort_keys=True).encode()).hexdigest()
-
-
-def _fingerprint(path: Path) -> dict[str, Any]:
+def fingerprint(path: Path) -> Fingerprint:
     with open(path, "rb") as file:
         return {"sha256": hashlib.file_digest(file, "sha256").hexdigest(), "bytes": file.tell()}
 
@@ -47,114 +38,63 @@ class Checkpoint:
         folder = Path(path).absolute()
         if not (folder / MANIFEST).exists() and (steps := steps_in(folder)):
             folder = steps[max(steps)]
-        if not (file := folder / MANIFEST).exists():
-            raise FileError(f"there is no checkpoint at {path}: {file} is missing")
-        self.folder, self.manifest = folder, read_json(file)
-        if self.manifest.get("format") != FORMAT:
-            raise UsageError(f"{file} was not written by ref3d; name a folder that --out made")
-        if self.manifest.get("version") != VERSION:
-            raise UsageError(
-                f"{file} has checkpoint format version {self.manifest.get('version')!r}, and this "
-                f"ref3d reads version {VERSION}; upgrade ref3d"
-            )
-        if self.manifest.get("sha256") != _digest(self.manifest):
-            raise UsageError(f"{file} has been altered; restore it, or use an earlier step")
+        if not (folder / MANIFEST).exists():
+            raise FileError(f"there is no checkpoint at {path}: {folder / MANIFEST} is missing")
+        self.folder = folder
+        self.manifest = read_manifest(folder)
 
     def verify(self, share: slice = slice(None)) -> None:
         """Check the files against the manifest: all of them, or this share."""
-        for name, expected in sorted(self.manifest["files"].items())[share]:
-            try:
-                found = _fingerprint(path := self.folder / name)
-            except FileNotFoundError:
-                problem = "is missing"
-            except OSError as error:
-                problem = f"is unreadable ({error.strerror})"
-            else:
-                if found == expected:
-                    continue
-                short = found["bytes"] < expected["bytes"]
-                problem = "is truncated" if short else "has been altered"
-            raise FileError(f"{path} {problem}; restore it, or use an earlier step")
+        contents: dict[str, dict[str, tuple[list[int], str]]] = defaultdict(dict)
+        for kind, tensors in self.manifest["tensors"].items():
+            for name, tensor in tensors.items():
+                for piece in tensor["pieces"]:
+                    contents[piece["file"]][f"{kind}/{name}"] = piece["shape"], tensor["dtype"]
+
+        for name in sorted(self.manifest["files"])[share]:
+            problem = self._damage(name) or self._misfit(name, contents[name])
+            if problem:
+                raise FileError(f"{self.folder / name} {problem}; {RESTORE}")
+
+    def _damage(self, name: str) -> str | None:
+        expected = self.manifest["files"][name]
+        try:
+            found = fingerprint(self.folder / name)
+        except FileNotFoundError:
+            return "is missing"
+        except OSError as error:
+            return f"is unreadable ({error.strerror})"
+        if found == expected:
+            return None
+        return "is truncated" if found["bytes"] < expected["bytes"] else "has been altered"
+
+    def _misfit(self, name: str, expected: dict[str, tuple[list[int], str]]) -> str | None:
+        """Whether a file lacks a piece, of the shape and dtype that the manifest gives it."""
+        if not expected:
+            return None
+        with open_tensors(str(self.folder / name)) as file:
+            stored = {key: file.get_slice(key) for key in file.keys()}  # noqa: SIM118 (no dict)
+            found = {key: (s.get_shape(), STORED.get(s.get_dtype())) for key, s in stored.items()}
+        for key, piece in expected.items():
+            if found.get(key) != piece:
+                return f"does not hold the {key!r} that {MANIFEST} describes"
+        return None
 
     def text(self, name: str) -> str:
-        return (self.folder / name).read_bytes().decode()
+        return read_bytes(self.folder / name, limits.TABLE_FILE).decode(errors="replace")
 
     def read(self, name: str, slices: Slices, kind: str = "weight") -> np.ndarray:
-        about = self.manifest["tensors"][kind][name]
-        out, filled = np.empty(shape_of(slices), about["dtype"]), 0
-        for piece in about["pieces"]:
-            shared = [
-                (max(want.start, start), min(want.stop, start + length))
-                for want, start, length in zip(slices, piece["offset"], piece["shape"])
-            ]
-            if all(start < stop for start, stop in shared):
-                there = tuple(slice(a - at, b - at) for (a, b), at in zip(shared, piece["offset"]))
-                here = tuple(slice(a - w.start, b - w.start) for (a, b), w in zip(shared, slices))
-                out[here] = read_slices(str(self.folder / piece["file"]), f"{kind}/{name}", there)
-                filled += math.prod(shape_of(here))
-        if filled != out.size:
-            raise UsageError(f"{self.folder / MANIFEST} lacks part of {name}; use an earlier step")
+        """These slices of a stored tensor."""
+        tensor = self.manifest["tensors"][kind][name]
+        out = np.empty(shape_of(slices), tensor["dtype"])
+        for piece in tensor["pieces"]:
+            in_piece, in_out = [], []
+            for wanted, offset, length in zip(slices, piece["offset"], piece["shape"]):
+                start = max(wanted.start, offset)
+                stop = min(wanted.stop, offset + length)
+                in_piece.append(slice(start - offset, stop - offset))
+                in_out.append(slice(start - wanted.start, stop - wanted.start))
+            if all(overlap.start < overlap.stop for overlap in in_piece):
+                path = str(self.folder / piece["file"])
+                out[tuple(in_out)] = read_slices(path, f"{kind}/{name}", tuple(in_piece))
         return out
-
-
-def draft_of(folder: Path) -> Path:
-    """Where a folder is written before it takes its name, so that it is whole or absent."""
-    return folder.with_name(f".{folder.name}.partial")
-
-
-@contextlib.contextmanager
-def writing(folder: Path) -> Iterator[None]:
-    from safetensors import SafetensorError
-
-    try:
-        yield
-    except (OSError, SafetensorError) as error:
-        shutil.rmtree(draft_of(folder), ignore_errors=True)
-        why = getattr(error, "strerror", None) or error
-        raise FileError(
-            f"cannot write {folder}: {why}; free some space, or choose another place"
-        ) from None
-
-
-def begin(folder: Path) -> Path:
-    if folder.exists() and (not folder.is_dir() or any(folder.iterdir())):
-        raise UsageError(f"{folder} exists already; remove it, or choose another place")
-    if folder == Path.cwd():
-        raise UsageError(f"{folder} is the current folder, and would be replaced; name a new one")
-    with writing(folder):
-        shutil.rmtree(draft_of(folder), ignore_errors=True)  # what a killed run left
-        draft_of(folder).mkdir(parents=True)
-    return draft_of(folder)
-
-
-def settle(path: Path) -> None:
-    """Force a file onto the disk."""
-    path.chmod(path.parent.stat().st_mode & 0o666)  # safetensors makes its files private
-    _sync(path)
-
-
-def seal(path: Path) -> dict[str, Any]:
-    """Settle a file, and return its entry for the manifest."""
-    settle(path)
-    return _fingerprint(path)
-
-
-def write_manifest(draft: Path, content: Mapping[str, Any]) -> None:
-    manifest = json.loads(json.dumps({"format": FORMAT, "version": VERSION, **content}))
-    (draft / MANIFEST).write_text(json.dumps(manifest | {"sha256": _digest(manifest)}, indent=1))
-    _sync(draft / MANIFEST)
-
-
-def commit(folder: Path) -> None:
-    _sync(draft_of(folder))
-    draft_of(folder).rename(folder)
-    _sync(folder.parent)
-
-
-def _sync(path: Path) -> None:
-    if os.name == "posix":
-        descriptor = os.open(path, os.O_RDONLY)
-        try:
-            os.fsync(descriptor)
-        finally:
-            os.close(descriptor)

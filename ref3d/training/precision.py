@@ -20,6 +20,7 @@ class LossScale:
     def __post_init__(self) -> None:
         check_number("the loss scale", self.value, 2.0**-64)
         whole_number("growth_interval", self.growth_interval, 1)
+        whole_number("good_steps", self.good_steps, 0)
 
     def _after(self, overflowed: bool) -> "LossScale":
         if overflowed:

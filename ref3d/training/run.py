@@ -1,5 +1,6 @@
 """What `ref3d train` runs on each rank: a GPT on a text, with validation and a sample."""
 
+import contextlib
 import logging
 import math
 from collections.abc import Callable, Mapping
@@ -9,6 +10,9 @@ from typing import Any
 
 import numpy as np
 
+from ref3d import limits
+from ref3d.training.metrics import MetricsFile
+from ref3d.training.stopping import StopRequest
 from ref3d.arrays import as_dtype, widen
 from ref3d.comm.communicator import Communicator
 from ref3d.comm.launch import launch
@@ -71,18 +75,28 @@ class Run:
         config, layout = self.config, self.layout
         schedule = layout.make_schedule()
         layers_per_stage(config.layers, schedule.stages, layout.pp)
-        if self.backend not in ("shm", "threads") or self.device != "cpu":
+        if self.batch_size * self.seq_len > limits.BATCH_TOKENS:
+            raise UsageError(
+                f"a batch of {self.batch_size:,} × {self.seq_len:,} tokens is over the limit of "
+                f"{limits.BATCH_TOKENS:,}; use a smaller --batch-size or --seq-len"
+            )
+        if self.device != "cpu":
             return Model.on_paper(self.make_layers, layout)  # this machine's memory is not theirs
+        # On a cluster, this machine is known to hold only one of the ranks.
+        on_one_machine = self.backend in ("shm", "threads")
+        machines = 1 if on_one_machine else layout.world_size
         # Low estimates first: even describing an absurd model would take long.
         itemsize = as_dtype(config.dtype).itemsize
         weights = 8 * config.layers * config.width**2
-        check_memory(2 * weights * itemsize, "its weights and gradients")
+        check_memory(2 * weights * itemsize // machines, "its weights and gradients")
         kept = 1 if layout.recompute == "full" else config.layers
         scores = config.heads * self.seq_len // 2 * (layout.recompute != "selective")
         tokens = self.batch_size * self.seq_len // schedule.microbatches
-        check_memory(tokens * kept * (16 * config.width + scores) * itemsize, "its activations")
+        activations = tokens * (kept * (16 * config.width + scores) + config.vocab) * itemsize
+        check_memory(activations // machines, "its activations")
         model = Model.on_paper(self.make_layers, layout)
-        model.check_fits(self.optimizer)
+        if on_one_machine:
+            model.check_fits(self.optimizer)
         return model
 
 
@@ -92,52 +106,64 @@ class Outputs:
     sample: int  # tokens
     out: Path | None
     save_every: int | None
-    stop_file: Path  # if this appears, the run saves and ends
+    stop: StopRequest
+    metrics: str | None  # a file, which rank 0 writes so that it never lags behind a checkpoint
 
 
 @dataclass(frozen=True)
 class RankReport:
     stats: Stats
-    sample: list[int]
+    sample: str
     saved: Path | None
+    stopped_by: int = 0  # a signal's number
 
 
 def train(comm: Communicator, run: Run, corpus: Corpus, outputs: Outputs) -> RankReport:
+    with outputs.stop.listening(in_rank=True) if outputs.out else contextlib.nullcontext():
+        return _train(comm, run, corpus, outputs)
+
+
+def _train(comm: Communicator, run: Run, corpus: Corpus, outputs: Outputs) -> RankReport:
     trainer = Trainer(
         comm, run.make_layers, cross_entropy, layout=run.layout, **run.trainer_options
     )
     if run.resumed:
         saving.load(trainer, run.resumed)
+    metrics_file = MetricsFile(outputs.metrics) if outputs.metrics and comm.rank == 0 else None
     saved = None
+
     for step in range(trainer.steps_taken + 1, run.steps + 1):
-        with np.errstate(all="ignore"):  # a run that diverges gets one message, below
-            result = trainer.step(*corpus.batch(run.seed, step, run.batch_size))
-        if not math.isfinite(result.loss if trainer.loss_scale else result.grad_norm):
-            raise UsageError(
-                f"training diverged at step {step}, with loss {result.loss}; "
-                "start again, from any checkpoint as --model, with a lower --lr"
-            )
-        stops = outputs.out is not None and comm.broadcast(outputs.stop_file.exists())
-        due = stops or step == run.steps or step % (outputs.save_every or run.steps) == 0
-        if outputs.out and due:
-            _save(trainer, run, corpus.tokenizer, saved := outputs.out / f"step-{step}")
-        metrics = asdict(result)
-        if not stops and (step == run.steps or step % outputs.eval_every == 0):
-            metrics["val_loss"] = validate(trainer, corpus, run.batch_size)
+        with np.errstate(all="ignore"):  # a run that diverges gets one message
+            figures = asdict(trainer.step(*corpus.batch(run.seed, step, run.batch_size)))
+            _check_finite(figures, "loss")
+            if not trainer.loss_scale:  # with one, an overflow only skips the step
+                _check_finite(figures, "grad_norm")
+
+            stopped_by = outputs.stop.agreed(comm) if outputs.out else 0
+            is_last = step == run.steps
+            if not stopped_by and (is_last or step % outputs.eval_every == 0):
+                figures["val_loss"] = validate(trainer, corpus, run.batch_size)
+                _check_finite(figures, "val_loss")
+
+        is_due = bool(stopped_by) or is_last or step % (outputs.save_every or run.steps) == 0
+        if metrics_file:
+            metrics_file.append(figures, durable=is_due)
+        if outputs.out and is_due:
+            saved = outputs.out / f"step-{step}"
+            saving.save(trainer, saved, run.about, corpus.tokenizer)
         if comm.rank == 0:
-            progress.info("step %d", step, extra={"metrics": metrics})
-        if stops:
-            return RankReport(trainer.stats(), [], saved)
+            progress.info("step %d", step, extra={"metrics": figures})
+        if stopped_by:
+            return RankReport(trainer.stats(), "", saved, stopped_by)
     return RankReport(trainer.stats(), sample(trainer, corpus, outputs.sample, run.seed), saved)
 
 
-def _save(trainer: Trainer, run: Run, tokenizer: Tokenizer, folder: Path) -> None:
-    files = None if tokenizer.files is None else list(tokenizer.files)
-    about = {
-        "model": asdict(run.config),
-        "tokenizer": {"files": files, "end_tokens": tokenizer.end_tokens},
-    }
-    saving.save(trainer, folder, {**run.about, **about}, tokenizer.files or {})
+def _check_finite(figures: Mapping[str, Any], name: str) -> None:
+    if not math.isfinite(figures[name]):
+        raise UsageError(
+            f"training diverged at step {figures['step']}, with {name} {figures[name]}; "
+            "start again, from any checkpoint as --model, with a lower --lr"
+        )
 
 
 def validate(trainer: Trainer, corpus: Corpus, batch_size: int) -> float:
@@ -149,13 +175,13 @@ def validate(trainer: Trainer, corpus: Corpus, batch_size: int) -> float:
     return float(np.average(losses, weights=[len(inputs) for inputs, _ in batches]))
 
 
-def sample(trainer: Trainer, corpus: Corpus, count: int, seed: int) -> list[int]:
+def sample(trainer: Trainer, corpus: Corpus, count: int, seed: int) -> str:
     """Carry on from the start of the validation text. Every rank draws the same tokens."""
-    tokens, sampler = (
-        corpus.validation[: corpus.seq_len].tolist(),
-        Sampler(SAMPLE_TEMPERATURE, seed=seed),
-    )
+    inputs, _ = corpus.windows(np.array([corpus.split]))
+    context = inputs[0].tolist()
+    sampler = Sampler(SAMPLE_TEMPERATURE, seed=seed)
+    new: list[int] = []
     for position in range(count):
-        logits = trainer.predict(np.array([tokens[-corpus.seq_len :]]))[0, -1]
-        tokens.append(sampler.choose(widen(logits), 0, position))
-    return tokens[corpus.seq_len :]
+        logits = trainer.predict(np.array([(context + new)[-corpus.seq_len :]]))[0, -1]
+        new.append(sampler.choose(widen(logits), 0, position))
+    return corpus.tokenizer.decode_after(context, new) if new else ""

@@ -14,9 +14,11 @@ from ref3d.arrays import to_host, widen
 from ref3d.errors import UsageError
 from ref3d.layout.placements import Replicate
 from ref3d.tensor import ParallelTensor
-from ref3d.training import checkpoint
-from ref3d.training.checkpoint import Checkpoint
-from ref3d.training.precision import LossScale
+from ref3d.files import folders
+from ref3d.models.recognition import recognise
+from ref3d.models.tokenizer import Tokenizer
+from ref3d.training.checkpoint import Checkpoint, fingerprint
+from ref3d.training.manifest import Fingerprint, write_manifest
 
 if TYPE_CHECKING:
     from ref3d.training.trainer import Trainer
@@ -44,15 +46,45 @@ def _own_tensors(trainer: Trainer) -> Iterator[tuple[str, str, ParallelTensor]]:
             yield "weight", model.names[weight], weight
 
 
+def _describe_model(
+    layers: Mapping[str, Any], tokenizer: Tokenizer | None
+) -> tuple[dict[str, Any], Mapping[str, str]]:
+    """For a GPT, what `generate` and `export` need: the manifest's fields, and further files."""
+    gpt = recognise(layers)
+    if gpt is None:
+        return {}, {}
+    if tokenizer is None and gpt.origin:
+        tokenizer = gpt.origin.tokenizer
+    if tokenizer is None:  # the trainer saw only ids; 256 of them are taken to be bytes
+        tokenizer = Tokenizer(numbers=None if gpt.config.vocab == 256 else gpt.config.vocab)
+    files = None if tokenizer.files is None else list(tokenizer.files)
+    fields: dict[str, Any] = {
+        "model": asdict(gpt.config),
+        "tokenizer": {"files": files, "end_tokens": tokenizer.end_tokens},
+    }
+    if tokenizer.numbers:
+        fields["tokenizer"]["numbers"] = True
+    if any(ours != theirs for ours, theirs in gpt.names.items()):
+        fields["names"] = gpt.names
+    if gpt.origin and gpt.origin.hub_settings:
+        fields["hub"] = gpt.origin.hub_settings
+    return fields, tokenizer.files or {}
+
+
+def _seal(path: Path) -> Fingerprint:
+    folders.finish_file(path)
+    return fingerprint(path)
+
+
 def save(
-    trainer: Trainer, folder: Path, about: Mapping[str, Any], texts: Mapping[str, str]
+    trainer: Trainer, folder: Path, about: Mapping[str, Any], tokenizer: Tokenizer | None = None
 ) -> None:
-    """`about` joins the manifest, and `texts` are further files."""
+    """`about` joins the manifest."""
     from safetensors.numpy import save_file
 
-    comm, draft = trainer.mesh.comm, checkpoint.draft_of(folder)
+    comm, draft = trainer.mesh.comm, folders.draft_of(folder)
     if comm.rank == 0:
-        checkpoint.begin(folder)
+        folders.begin(folder)
     comm.barrier()
     files: dict[str, Any] = {}
     pieces, arrays = [], dict[str, np.ndarray]()
@@ -61,9 +93,9 @@ def save(
         return f"rank{comm.rank}-{len(files)}.safetensors"
 
     def flush() -> None:
-        with checkpoint.writing(folder):
+        with folders.writing(folder):
             save_file(arrays, draft / current())
-            files[current()] = checkpoint.seal(draft / current())
+            files[current()] = _seal(draft / current())
         arrays.clear()
 
     for kind, name, tensor in _own_tensors(trainer):
@@ -89,14 +121,14 @@ def save(
                 entry["pieces"].append(piece)
         scale = trainer.loss_scale and asdict(trainer.loss_scale)
         progress = {"step": trainer.steps_taken, "updates": trainer._updates, "loss_scale": scale}
-        with checkpoint.writing(folder):
+        model, texts = _describe_model(trainer._model.functions, tokenizer)
+        with folders.writing(folder):
             for name, text in texts.items():
                 (draft / name).write_bytes(text.encode())
-                files[name] = checkpoint.seal(draft / name)
-            checkpoint.write_manifest(
-                draft, {**progress, **about, "files": files, "tensors": tensors}
-            )
-            checkpoint.commit(folder)
+                files[name] = _seal(draft / name)
+            content = {**progress, **about, **model, "files": files, "tensors": tensors}
+            folders.finish_file(write_manifest(draft, content))
+            folders.commit(folder)
     comm.barrier()
 
 
@@ -138,4 +170,4 @@ def load(trainer: Trainer, saved: Checkpoint) -> None:
         weight.local = read(weight, "weight").astype(weight.dtype)
     trainer.steps_taken, trainer._updates = manifest["step"], manifest["updates"]
     if manifest["loss_scale"]:
-        trainer.loss_scale = LossScale(**manifest["loss_scale"])
+        trainer.loss_scale = manifest["loss_scale"]

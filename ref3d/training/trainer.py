@@ -199,7 +199,7 @@ class Trainer:
 
     def save(self, folder: str | os.PathLike[str]) -> None:
         """Write the weights, the optimizer's state and the step to a new folder, all or nothing."""
-        saving.save(self, Path(folder).resolve(), {}, {})
+        saving.save(self, Path(folder).resolve(), {})
 
     def load(self, folder: str | os.PathLike[str]) -> None:
         """Go on from what `save` wrote, under whatever layout."""

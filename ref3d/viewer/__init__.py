@@ -3,6 +3,7 @@
 import base64
 import hashlib
 import json
+import math
 from collections.abc import Mapping
 from html import escape
 from pathlib import Path
@@ -10,10 +11,14 @@ from string import Template
 from typing import Any
 
 from ref3d.errors import Ref3dError, UsageError
+from ref3d.files.reading import PathLike
+from ref3d.files.writing import Kind, write_whole
 from ref3d.layout.drawing import Drawing, colour, format_size
 from ref3d.trace import file
 from ref3d.viewer import narration
 from ref3d.viewer.steps import Step, story
+
+PAGE = Kind("a page of ref3d's", rb"<!doctype html>.*script-src 'sha256-.*<title>ref3d</title>")
 
 
 class Page:
@@ -25,8 +30,8 @@ class Page:
     def __repr__(self) -> str:
         return f"<a ref3d page of {format_size(len(self.html))}; save it with .save(path)>"
 
-    def save(self, path: file.Path) -> None:
-        file.write_text(path, self.html)
+    def save(self, path: PathLike) -> None:
+        write_whole(path, self.html, PAGE)
 
     def _repr_html_(self) -> str:
         style = "width:100%;height:760px;border:1px solid #ccc"
@@ -34,7 +39,7 @@ class Page:
         return f'<iframe sandbox="allow-scripts" style="{style}" srcdoc="{source}"></iframe>'
 
 
-def view(trace: file.Path | Mapping[str, file.Path]) -> Page:
+def view(trace: PathLike | Mapping[str, PathLike]) -> Page:
     """The page of a trace file. Several, by title, become its chapters."""
     traces = trace if isinstance(trace, Mapping) else {Path(trace).name: trace}
     if not traces:
@@ -57,10 +62,12 @@ def view(trace: file.Path | Mapping[str, file.Path]) -> Page:
     return Page(Template(html).substitute(parts))
 
 
-def _chapter(title: str, path: file.Path) -> dict[str, Any]:
+def _chapter(title: str, path: PathLike) -> dict[str, Any]:
     trace = file.read(path)
     try:
-        return _Chapter(trace).describe(title)
+        chapter = _Chapter(trace).describe(title)
+        json.dumps(chapter, allow_nan=False)  # a browser could not parse that
+        return chapter
     except (
         Ref3dError,
         ArithmeticError,
@@ -88,11 +95,14 @@ class _Chapter:
     def describe(self, title: str) -> dict[str, Any]:
         steps = [self._step(step) for step in story(self.events)]
         meshes = [e["args"]["result"]["mesh"] for e in self.events if "result" in e["args"]]
+        mesh = [(str(name), int(size)) for name, size in next(iter(meshes), []) if size > 1]
+        if math.prod(size for _, size in mesh) > self.ranks:
+            raise ValueError("the mesh is larger than the run")
         return {
             "title": title,
             "cut": bool(self.about["cut"]),
             "colours": list(map(colour, range(self.ranks))),
-            "mesh": [[str(name), int(n)] for name, n in next(iter(meshes), []) if n > 1],
+            "mesh": mesh,
             "sources": {str(k): dict(lines) for k, lines in self.about["sources"].items()},
             "steps": steps,
             "figures": list(self.figures),
