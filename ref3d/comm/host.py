@@ -12,6 +12,7 @@ import multiprocessing
 import os
 import pickle
 import resource
+import signal
 import sys
 import tempfile
 import threading
@@ -22,12 +23,14 @@ from typing import IO, Any
 
 import multiprocessing_logging
 
-from ref3d.comm import output, parcel
+from ref3d.comm import lifetime, output, parcel
 from ref3d.comm.job import Job, pack_error
 from ref3d.comm.processes import cores
 from ref3d.comm.shm import Inbox, ShmTransport
 from ref3d.comm.watch import Upstream, Watch
 from ref3d.errors import Ref3dError, UsageError
+
+GRACE_SECONDS = 1  # in which to stop the ranks, once the caller has gone
 
 
 class LogRelay(logging.Handler):
@@ -53,12 +56,15 @@ class LogRelay(logging.Handler):
 
 
 def main() -> None:
+    fatal_signals = lifetime.ignore_signals()
     caller = Upstream(Connection(int(sys.argv[1])))
+    # The watch sees the caller go. This is for when we are busy elsewhere, as in a slow import.
+    lifetime.die_with(int(sys.argv[2]), GRACE_SECONDS)
     multiprocessing.set_start_method("fork")
-    # The only other thread is the log reader, whose locks no rank uses.
+    # The other threads read the lifeline and the log, and no rank uses their locks.
     warnings.filterwarnings("ignore", ".*fork.*", DeprecationWarning)
     try:
-        _host(parcel.receive(caller.connection), caller)
+        _host(parcel.receive(caller.connection), caller, fatal_signals)
     except Ref3dError as error:
         caller.send("error", pack_error(error))
     except EOFError:
@@ -66,7 +72,7 @@ def main() -> None:
     os._exit(0)
 
 
-def _host(job: Job, caller: Upstream) -> None:
+def _host(job: Job, caller: Upstream, fatal_signals: list[signal.Signals]) -> None:
     with contextlib.suppress(
         ValueError, OSError
     ):  # three descriptors per rank; macOS starts at 256
@@ -82,7 +88,7 @@ def _host(job: Job, caller: Upstream) -> None:
                 reader, writer = multiprocessing.Pipe(duplex=False)
                 transport = ShmTransport(inboxes, rank, has_core=job.world_size <= cores())
                 foreign = [caller.connection, reader, *ranks]
-                args = job, transport, Upstream(writer), foreign, lifeline, crashes
+                args = job, transport, Upstream(writer), foreign, lifeline, crashes, fatal_signals
                 process = multiprocessing.Process(target=_rank, args=args, name=f"rank {rank}")
                 process.start()
                 ranks[reader] = process
@@ -108,12 +114,14 @@ def _rank(
     foreign: list[Connection],
     lifeline: tuple[int, int],
     crashes: IO[str],
+    fatal_signals: list[signal.Signals],
 ) -> None:
     """The life of one rank's process."""
+    lifetime.restore_signals(fatal_signals)
     for connection in foreign:
         connection.close()
     os.close(lifeline[1])
-    threading.Thread(target=_die_with_host, args=(lifeline[0],), daemon=True).start()
+    lifetime.die_with(lifeline[0])
     faulthandler.enable(crashes, all_threads=False)
     sys.breakpointhook = _no_debugger
     flush_logs = _adopt_logging()
@@ -160,8 +168,3 @@ def _adopt_logging() -> Callable[[], None]:
 
 def _no_debugger(*args: Any, **kwargs: Any) -> None:
     raise UsageError("a rank's process has no keyboard; for breakpoint(), use backend='threads'")
-
-
-def _die_with_host(lifeline: int) -> None:
-    os.read(lifeline, 1)  # only the host can write here, and it never does
-    os._exit(1)

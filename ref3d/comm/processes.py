@@ -11,10 +11,11 @@ import os
 import socket
 import subprocess
 import sys
+from collections.abc import Iterator
 from multiprocessing.connection import Connection
 from typing import Any
 
-from ref3d.comm import output
+from ref3d.comm import lifetime, output
 from ref3d.comm.job import Job, unpack_error
 from ref3d.comm.parcel import Parcel
 from ref3d.errors import CrashError
@@ -37,27 +38,40 @@ def cores() -> int:
 
 def run(job: Job) -> list[Any]:
     parcel = Parcel(job)
-    ours, theirs = socket.socketpair()
+    with _running_host(job.world_size) as channel:
+        return _converse(channel, job, parcel)
+
+
+@contextlib.contextmanager
+def _running_host(ranks: int) -> Iterator[Connection]:
+    """The channel to a new host, which has ended with all its ranks when the block is left."""
     path = [os.path.abspath(entry) for entry in sys.path if isinstance(entry, str)]
-    # Ctrl-Z pauses the ranks with us. Ctrl-C is ours alone to act on.
-    boot = "import signal, sys; signal.signal(signal.SIGINT, signal.SIG_IGN); "
-    boot += f"sys.path[:] = {path!r}; from ref3d.comm.host import main; main()"
-    with Connection(ours.detach()) as channel:
-        with theirs:
+    boot = f"import sys; sys.path[:] = {path!r}; from ref3d.comm.host import main; main()"
+    with contextlib.ExitStack() as cleanup:
+        lifeline = os.pipe()
+        for end in lifeline:
+            cleanup.callback(os.close, end)
+        ours, theirs = socket.socketpair()
+        channel = cleanup.enter_context(Connection(ours.detach()))
+        inherited = [theirs.fileno(), lifeline[0]]
+        # The host stays in our process group, so that Ctrl-Z pauses the ranks with us.
+        with theirs, lifetime.holding_signals():
             host = subprocess.Popen(
-                [sys.executable, "-c", boot, str(theirs.fileno())],
+                [sys.executable, "-c", boot, *map(str, inherited)],
                 stdin=subprocess.DEVNULL,
-                pass_fds=[theirs.fileno()],
-                env=_environment(job.world_size),
+                pass_fds=inherited,
+                env=_environment(ranks),
             )
-        try:
-            return _converse(channel, job, parcel)
-        finally:
-            channel.close()  # the host's cue to stop its ranks
-            with contextlib.suppress(subprocess.TimeoutExpired):
-                host.wait(2)
-            host.kill()  # if it has not taken the cue, its ranks die with it
-            host.wait()
+            cleanup.callback(_stop, host, channel)
+        yield channel
+
+
+def _stop(host: subprocess.Popen[bytes], channel: Connection) -> None:
+    channel.close()  # the host's cue to stop its ranks
+    with contextlib.suppress(subprocess.TimeoutExpired):
+        host.wait(2)
+    host.kill()  # if it has not taken the cue, its ranks die with it
+    host.wait()
 
 
 def _environment(ranks: int) -> dict[str, str]:
