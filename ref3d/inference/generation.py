@@ -2,7 +2,7 @@
 
 import os
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 
 from ref3d.comm.launch import launch
 from ref3d.comm.output import following
@@ -11,6 +11,7 @@ from ref3d.inference.decoding import Request, decode, stream
 from ref3d.inference.sources import load_model
 from ref3d.models.sampling import Sampler
 from ref3d.models.saved import SavedModel
+from ref3d.models.tokenizer import Tokenizer
 from ref3d.pipeline.stage import layers_per_stage
 from ref3d.tensor.random import Key
 from ref3d.training import Layout
@@ -46,7 +47,8 @@ def generate(
     """
     if isinstance(prompts, str) or not len(prompts):
         raise UsageTypeError("prompts must be a list of one or more, as in ['Once upon']")
-    sampler, layout = Sampler(temperature, top_k, top_p, seed), layout or Layout()
+    sampler = Sampler(temperature, top_k, top_p, seed)
+    layout = layout or Layout()
     usable = "tp", "pp", "dp", "microbatches", "algorithm", "node_size", "bucket_bytes"
     if layout != Layout(**{name: getattr(layout, name) for name in usable}):
         raise UsageError("generating takes a layout's tp, pp, dp, microbatches and algorithm alone")
@@ -57,30 +59,53 @@ def generate(
     encoded = [_encode(model, prompt, number) for number, prompt in enumerate(prompts)]
     request = Request(model, dtype, layout, encoded, _room(model, encoded, max_new_tokens), sampler)
 
-    heard, told = [list[int]() for _ in encoded], [""] * len(encoded)
-
-    def tell(prompt: int, tokens: list[int], complete: bool) -> str:
-        """Decode after the prompt's end, since a token's spelling may depend on the one before."""
-        before = model.tokenizer.decode(encoded[prompt][-4:]).rstrip("\ufffd")
-        text = model.tokenizer.decode(encoded[prompt][-4:] + tokens)
-        text = text[len(before) :] if text.startswith(before) else model.tokenizer.decode(tokens)
-        certain = text if complete else text.rstrip("\ufffd")  # half a character may be completed
-        if on_text and (piece := certain[len(told[prompt]) :]):
-            told[prompt] = certain
-            on_text(prompt, piece)
-        return text
+    texts = [
+        _Text(model.tokenizer, number, prompt, on_text) for number, prompt in enumerate(encoded)
+    ]
 
     def hear(news: tuple[int, int]) -> None:
-        heard[news[0]].append(news[1])
-        if on_text:
-            tell(news[0], heard[news[0]], complete=False)
+        number, token = news
+        texts[number].add(token)
 
     with following(stream, "news", hear):
         ranks = launch(
             decode, layout.world_size, args=(request,), backend=backend, device=device, trace=trace
         )
-    results = sorted({prompt: own for rank in ranks for prompt, own in rank.items()}.items())
-    return [Generation(new, tell(prompt, new, True), seconds) for prompt, (new, seconds) in results]
+    # Each replica has its own prompts, and all of its ranks give the same tokens for them.
+    results = {number: result for rank in ranks for number, result in rank.items()}
+    generations = []
+    for number, text in enumerate(texts):
+        tokens, seconds = results[number]
+        generations.append(Generation(tokens, text.finish(tokens), seconds))
+    return generations
+
+
+@dataclass
+class _Text:
+    """One prompt's new text. `on_text` gets each piece once no later token can change it."""
+
+    tokenizer: Tokenizer
+    number: int  # of the prompt
+    prompt: list[int]
+    on_text: Callable[[int, str], object] | None
+    heard: list[int] = field(default_factory=list)
+    told: int = 0  # how many characters `on_text` has had
+
+    def add(self, token: int) -> None:
+        self.heard.append(token)
+        if self.on_text:
+            self._tell(self.tokenizer._decode_so_far(self.prompt, self.heard))
+
+    def finish(self, tokens: list[int]) -> str:
+        text = self.tokenizer.decode_after(self.prompt, tokens)
+        self._tell(text)
+        return text
+
+    def _tell(self, text: str) -> None:
+        piece = text[self.told :]
+        self.told += len(piece)
+        if piece and self.on_text:
+            self.on_text(self.number, piece)
 
 
 def _encode(model: SavedModel, prompt: str | Sequence[int], number: int) -> list[int]:
@@ -99,7 +124,8 @@ def _encode(model: SavedModel, prompt: str | Sequence[int], number: int) -> list
 
 def _room(model: SavedModel, prompts: list[list[int]], asked: int | None) -> int:
     """The last new token is never fed back, so it needs no position."""
-    context, longest = model.config.seq_len, max(map(len, prompts))
+    context = model.config.seq_len
+    longest = max(len(prompt) for prompt in prompts)
     room = context + 1 - longest
     if room < 1:
         raise UsageError(

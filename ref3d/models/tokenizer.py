@@ -1,6 +1,7 @@
-"""Text to token ids and back: by bytes, or by a Hugging Face tokenizer."""
+"""Text to token ids and back: by bytes, by writing the ids out, or by a Hugging Face tokenizer."""
 
 import json
+import re
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import lru_cache
@@ -12,8 +13,14 @@ FILES = (
     "tokenizer.json",
     "tokenizer_config.json",
     "special_tokens_map.json",
+    "added_tokens.json",
     "chat_template.jinja",
 )
+UNDECODABLE = "\ufffd"  # stands for bytes that are no character, or not yet one
+LONGEST_CHARACTER = 4  # in bytes of UTF-8, and so in tokens
+# With byte fallback, as in Llama 2, a character outside the vocabulary is spelled a byte a token.
+BYTE_TOKEN = re.compile(r"<0x[0-9A-Fa-f]{2}>")
+WRITTEN_ID = re.compile(r"0|[1-9][0-9]{0,17}")
 
 
 def need(package: str) -> Any:
@@ -37,42 +44,120 @@ class Tokenizer:
 
     def encode(self, text: str, *, as_prompt: bool = False) -> list[int]:
         """A prompt also gets any special tokens that the model expects at its start."""
+        if self.numbers is not None:
+            return [_read_id(word, self.numbers) for word in text.split()]
         if self.files is None:
             return list(text.encode(errors="surrogateescape"))
+        loaded = self._loaded()
         clean = text.encode(errors="replace").decode()
-        return self._loaded().encode(clean, add_special_tokens=as_prompt).ids
+        try:
+            return loaded.encode(clean, add_special_tokens=as_prompt).ids
+        except Exception as error:  # the library raises nothing narrower
+            raise UsageError(
+                f"the tokenizer of {self.origin} cannot encode this text ({error}); "
+                "use only what is in its vocabulary"
+            ) from None
 
     def decode(self, tokens: Sequence[int]) -> str:
+        if self.numbers is not None:
+            return " ".join(str(token) for token in tokens)
         if self.files is None:
             return bytes(tokens).decode(errors="replace")
         return self._loaded().decode([token for token in tokens if token not in self.end_tokens])
 
+    def decode_after(self, context: Sequence[int], new: Sequence[int]) -> str:
+        """The text that `new` adds to that of `context`.
+
+        This is not `decode(new)`, since a token's spelling depends on those before it: a word has
+        no space at the start of a text, and one character may take several tokens.
+        """
+        before = self.decode(context)
+        whole = self.decode([*context, *new])
+        if whole.startswith(before):
+            return whole[len(before) :]
+        if before.endswith(UNDECODABLE):
+            # The context stops within a character, which `new` completes. The new text starts
+            # with that character, so go back to where it begins.
+            cuts = range(max(len(context) - LONGEST_CHARACTER, 0), len(context) + 1)
+            heads = [self.decode(context[:cut]).rstrip(UNDECODABLE) for cut in cuts]
+            start = max((len(head) for head in heads if whole.startswith(head)), default=0)
+            return whole[start:]
+        # A run of byte tokens is undecodable as a whole if any part is, so stray bytes in `new`
+        # have spoilt the context's last characters. Those are not ours to print again.
+        return self.decode(new)
+
+    def _decode_so_far(self, context: Sequence[int], new: Sequence[int]) -> str:
+        """As much of `decode_after` as no later token can change."""
+        settled = list(new)
+        while settled and self._leaves_bytes_open(settled[-1]):
+            settled.pop()
+        return self.decode_after(context, settled).rstrip(UNDECODABLE)
+
+    def _leaves_bytes_open(self, token: int) -> bool:
+        """Whether a run of byte tokens, which is decoded as a whole, may go on past this token."""
+        if self.files is None:
+            return False
+        if not self.decode([token]):  # a special token is dropped, so the runs around it join
+            return True
+        return BYTE_TOKEN.fullmatch(self._loaded().id_to_token(token)) is not None
+
     def _loaded(self) -> Any:
-        if "tokenizer.json" not in (self.files or {}):
+        if self.files is None or "tokenizer.json" not in self.files:
             raise UsageError(f"{self.origin} has no tokenizer.json; save its tokenizer there too")
-        return _load((self.files or {})["tokenizer.json"], self.origin)
+        return _load(self.files["tokenizer.json"], self.origin)
 
     def as_files(self) -> Mapping[str, str]:
-        """For transformers. Bytes are byte-level BPE with no merges."""
+        """For transformers."""
         if self.files is not None:
             return self.files
-        # Such a vocabulary spells each unprintable byte as a character from 256 on.
-        printable = [*range(33, 127), *range(161, 173), *range(174, 256)]
-        others = [byte for byte in range(256) if byte not in printable]
-        vocab = {chr(b): b for b in printable} | {chr(256 + i): b for i, b in enumerate(others)}
-        by_bytes = {"type": "ByteLevel", "add_prefix_space": False, "trim_offsets": False}
-        steps = dict.fromkeys(["pre_tokenizer", "decoder"], by_bytes | {"use_regex": False})
-        model = {"type": "BPE", "vocab": vocab, "merges": []}
+        steps = _by_bytes() if self.numbers is None else _by_numbers(self.numbers)
         settings = {
             "tokenizer_class": "PreTrainedTokenizerFast",
             "clean_up_tokenization_spaces": False,
         }
         return {
-            "tokenizer.json": json.dumps(
-                {"version": "1.0", "added_tokens": [], **steps, "model": model}
-            ),
+            "tokenizer.json": json.dumps({"version": "1.0", "added_tokens": [], **steps}),
             "tokenizer_config.json": json.dumps(settings),
         }
+
+
+def _read_id(word: str, count: int) -> int:
+    if not WRITTEN_ID.fullmatch(word) or int(word) >= count:
+        raise UsageError(
+            f"this model was trained on token ids, and {word[:40]!r} is not one of them; "
+            f"give numbers from 0 to {count - 1}, with spaces between them"
+        )
+    return int(word)
+
+
+def _by_bytes() -> dict[str, Any]:
+    """The steps of a tokenizer.json whose ids are bytes: byte-level BPE with no merges."""
+    printable = [*range(33, 127), *range(161, 173), *range(174, 256)]
+    vocab = {chr(byte): byte for byte in printable}
+    # Such a vocabulary spells each unprintable byte as a character from 256 on.
+    others = [byte for byte in range(256) if byte not in printable]
+    vocab |= {chr(256 + place): byte for place, byte in enumerate(others)}
+    byte_level = {
+        "type": "ByteLevel",
+        "add_prefix_space": False,
+        "trim_offsets": False,
+        "use_regex": False,
+    }
+    return {
+        "pre_tokenizer": byte_level,
+        "decoder": byte_level,
+        "model": {"type": "BPE", "vocab": vocab, "merges": []},
+    }
+
+
+def _by_numbers(count: int) -> dict[str, Any]:
+    """The steps of a tokenizer.json whose words are the ids. With no decoder, spaces join them."""
+    vocab = {str(token): token for token in range(count)}
+    return {
+        "pre_tokenizer": {"type": "WhitespaceSplit"},
+        # The format wants an unknown token. It has no id, so any other word is an error.
+        "model": {"type": "WordLevel", "vocab": vocab, "unk_token": "<unk>"},
+    }
 
 
 @lru_cache(maxsize=4)
