@@ -1,0 +1,63 @@
+"""Tiny models in Hugging Face's layout, and ways to edit them."""
+
+import json
+from dataclasses import replace
+
+import numpy as np
+from safetensors.numpy import load_file, save_file
+from support import TINY, saved_model
+
+from ref3d import Mesh
+from ref3d.inference import export, load_model
+
+GPT2 = replace(TINY, layers=2, vocab=256, seq_len=12, dtype="float32")
+LLAMA = replace(GPT2, family="llama", kv_heads=1, hidden=7)
+CONFIGS = {"gpt2": GPT2, "llama": LLAMA}
+TABLES = {"gpt2": "transformer.wte.weight", "llama": "model.embed_tokens.weight"}
+INDEX = "model.safetensors.index.json"
+IDS = np.array([[3, 1, 4, 1, 5, 9]])
+ABSENT = object()
+
+
+def make(folder, family="gpt2", **changes):
+    """A tied model, with `changes` made to its config.json."""
+    export(saved_model(CONFIGS[family]), folder)
+    settings = read(folder / "config.json") | changes
+    write(folder / "config.json", {k: v for k, v in settings.items() if v is not ABSENT})
+    return folder
+
+
+def read(path):
+    return json.loads(path.read_text())
+
+
+def write(path, value):
+    path.write_text(json.dumps(value))
+
+
+def store_pair(folder, family, how):
+    """Store the tied table and head in another way."""
+    tensors = load_file(folder / "model.safetensors")
+    head = tensors[TABLES[family]].copy()
+    if how == "both, differing":
+        head[-1] += 1
+    if how != "table only":
+        tensors["lm_head.weight"] = head
+    if how == "head only":
+        del tensors[TABLES[family]]
+    save_file(tensors, folder / "model.safetensors", {"format": "pt"})
+
+
+def shard(folder, names):
+    """Spread the weights over files of these names, with an index."""
+    tensors = load_file(folder / "model.safetensors")
+    (folder / "model.safetensors").unlink()
+    places = {key: names[number % len(names)] for number, key in enumerate(tensors)}
+    for name in names:
+        (folder / name).parent.mkdir(exist_ok=True)
+        save_file({key: tensors[key] for key in tensors if places[key] == name}, folder / name)
+    write(folder / INDEX, {"metadata": {}, "weight_map": places})
+
+
+def logits(model):
+    return load_model(model).build(Mesh())(IDS).to_dense()
