@@ -4,22 +4,26 @@
 1     `verify` found a difference
 2     a mistake in the command or in a file
 3     a rank, or what it ran on, crashed or was killed
-130   interrupted
 141   standard output was closed
+128 + a signal's number, after a request to stop: 130 for Ctrl-C, 143 for SIGTERM
 """
 
 import argparse
 import contextlib
 import io
 import os
+import re
 import sys
 from collections.abc import Sequence
 from typing import NoReturn
 
 from ref3d import __version__
-from ref3d.cli import backends, export, generate, plan, schedule, train, verify, view
+from ref3d.cli import backends, export, generate, plan, schedule, streams, train, verify, view
+from ref3d.cli.terminal import print_error, printable
 from ref3d.comm import mpi, registry
 from ref3d.errors import CrashError, RankError, Ref3dError
+
+OUTPUT_CLOSED = 141
 
 COMMANDS = {
     "train": train,
@@ -36,7 +40,9 @@ COMMANDS = {
 class _Parser(argparse.ArgumentParser):
     def error(self, message: str) -> NoReturn:
         first = all(os.environ.get(name, "0") == "0" for name in mpi.RANK_VARIABLES)
-        self.exit(2, f"ref3d: error: {message}; see {self.prog} --help\n" if first else None)
+        self.exit(
+            2, f"ref3d: error: {printable(message)}; see {self.prog} --help\n" if first else None
+        )
 
 
 def make_parser() -> argparse.ArgumentParser:
@@ -57,9 +63,22 @@ def make_parser() -> argparse.ArgumentParser:
 
 
 def main(argv: Sequence[str] | None = None) -> int:
+    had_output = streams.replace_closed()
+    try:
+        code = _parse_and_run(argv)
+    except SystemExit:  # argparse has printed the help, or a mistake
+        if streams.flush(sys.stdout) and streams.flush(sys.stderr):
+            raise
+        return OUTPUT_CLOSED
+    streams.flush(sys.stderr)
+    has_output = streams.flush(sys.stdout) and had_output
+    return OUTPUT_CLOSED if code == 0 and not has_output else code
+
+
+def _parse_and_run(argv: Sequence[str] | None) -> int:
     parser = make_parser()
     flags, rest = parser.parse_known_args(argv)
-    if rest and (not hasattr(flags, "files") or any(word.startswith("-") for word in rest)):
+    if rest and (not hasattr(flags, "files") or any(re.match("-.", word) for word in rest)):
         parser.error(f"unrecognized arguments: {' '.join(rest)}")
     words = sys.argv[1:] if argv is None else argv
     flags.given = {
@@ -73,6 +92,7 @@ def main(argv: Sequence[str] | None = None) -> int:
     launches = hasattr(flags, "backend") and registry.uses_mpi(registry.default_name(flags.backend))
     shared = launches and mpi.problem() is None
     flags.speaks = not shared or mpi.is_first()
+    flags.processes = None
     with contextlib.ExitStack() as stack:
         if not flags.speaks:
             nowhere = stack.enter_context(open(os.devnull, "w"))
@@ -91,14 +111,17 @@ def _run(flags: argparse.Namespace, setting: contextlib.AbstractContextManager[N
         cause = error.__cause__ if isinstance(error, RankError) else error
         if isinstance(cause, MemoryError) and not isinstance(cause, Ref3dError):
             cause = Ref3dError(f"out of memory ({cause}); use a smaller model or --batch-size")
-        print(f"ref3d: error: {cause if isinstance(cause, Ref3dError) else error}", file=sys.stderr)
+        print_error(str(cause if isinstance(cause, Ref3dError) else error))
         return 2 if isinstance(cause, Ref3dError) and not isinstance(cause, CrashError) else 3
     except KeyboardInterrupt:
-        print("ref3d: interrupted", file=sys.stderr)
+        with contextlib.suppress(OSError):
+            print("ref3d: interrupted", file=sys.stderr)
         return 130
-    except OSError as error:  # standard output is closed or full
-        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
-        if isinstance(error, BrokenPipeError):  # as in `ref3d train | head`
-            return 141
-        print(f"ref3d: error: {error}", file=sys.stderr)
+    except BrokenPipeError:  # as in `ref3d train | head`
+        return OUTPUT_CLOSED
+    except OSError as error:  # such as a standard output on a full disk
+        print_error(str(error))
+        return 2
+    except MemoryError:
+        print_error("out of memory; use a smaller model or file")
         return 2

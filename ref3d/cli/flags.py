@@ -81,7 +81,9 @@ def add_layout_flags(add: Add) -> None:
     add("--recompute", "none", "what backward computes again", choices=RECOMPUTE)
 
 
-def add_model_flags(add: Add, about: str, dtype: str | None, default_dtype: str = "", vocab: int | None = None) -> None:
+def add_model_flags(
+    add: Add, about: str, dtype: str | None, default_dtype: str = "", vocab: int | None = None
+) -> None:
     add("--model", None, about, type=str, metavar="M")
     add("--layers", GPTConfig.layers, "transformer blocks")
     add("--heads", GPTConfig.heads, "attention heads")
@@ -108,7 +110,7 @@ def add_run_flags(parser: argparse.ArgumentParser, steps: int, most_steps: int, 
     add("--bucket-bytes", Layout.bucket_bytes, "gradients are fused into buckets of this size")
     add_backend_flags(add)
 
-    about = "start from a Hub name, a Hugging Face folder or a checkpoint"
+    about = "start from a Hub name (or name@revision), a Hugging Face folder or a checkpoint"
     add_model_flags(adder(parser, "model"), about, dtype)
 
     add = adder(parser, "run")

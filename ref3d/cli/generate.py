@@ -6,7 +6,6 @@ from dataclasses import asdict
 
 from ref3d.cli.flags import NUMBER, add_backend_flags, adder, taken
 from ref3d.cli.terminal import printable, to_json
-from ref3d.cli.outputs import check_outputs
 from ref3d.comm import mpi
 from ref3d.inference import generate
 from ref3d.models.gpt import DTYPES
@@ -15,7 +14,8 @@ from ref3d.training import Layout
 
 def add_flags(parser: argparse.ArgumentParser) -> None:
     add, text = adder(parser, "text"), {"type": str, "required": True}
-    add("--model", None, "a Hub name, a Hugging Face folder or a checkpoint", metavar="M", **text)
+    about = "a Hub name (or name@revision), a Hugging Face folder or a checkpoint"
+    add("--model", None, about, metavar="M", **text)
     add(
         "--prompt", None, "to continue; repeat it for more", action="append", metavar="TEXT", **text
     )
@@ -56,8 +56,6 @@ def main(flags: argparse.Namespace) -> int:
             print(to_json(asdict(result)))
         else:
             print(
-                ""
-                if number == 0 and started
-                else "\n" * bool(number) + shown(prompt + result.text)
+                "" if number == 0 and started else "\n" * bool(number) + shown(prompt + result.text)
             )
     return 0

@@ -8,7 +8,11 @@ from ref3d.files.writing import Kind, check_output, is_stream
 from ref3d.training.text import STDIN
 
 
-def check_outputs(outputs: Iterable[tuple[str | None, Kind]], inputs: Sequence[str] = (), future_folder: str | None = None) -> None:
+def check_outputs(
+    outputs: Iterable[tuple[str | None, Kind]],
+    inputs: Sequence[str] = (),
+    future_folder: str | None = None,
+) -> None:
     """Each output is a path, or None if it was not asked for, with what would be written there.
 
     The command will make `future_folder` before it writes any of them.

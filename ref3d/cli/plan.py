@@ -38,7 +38,9 @@ def add_flags(parser: argparse.ArgumentParser) -> None:
     add = adder(parser, "model")
     about = "a config.json, a Hub name, a model's folder or a checkpoint. "
     about += f"--seq-len is then its context, up to {LONGEST_SEQUENCE}"
-    add_model_flags(add, about, dtype=None, default_dtype="bfloat16; float32 for local", vocab=GPTConfig.vocab)
+    add_model_flags(
+        add, about, dtype=None, default_dtype="bfloat16; float32 for local", vocab=GPTConfig.vocab
+    )
     add("--batch-size", None, "sequences per step (default: one for each GPU, and at least 16)")
     add_layout_flags(
         adder(parser, "layout: what is given stays fixed, and the rest is searched", False)

@@ -3,8 +3,8 @@
 import argparse
 
 from ref3d.cli.flags import add_pipeline_flags, adder, at_least, read_pipeline
-from ref3d.cli.terminal import console, printable, table, to_json
 from ref3d.cli.outputs import check_outputs
+from ref3d.cli.terminal import console, printable, table, to_json
 from ref3d.files.writing import write_whole
 from ref3d.pipeline import simulate
 from ref3d.pipeline.drawing import PICTURE, as_svg, as_text

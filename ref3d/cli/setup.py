@@ -24,10 +24,10 @@ from ref3d.training import Layout, WarmupCosine
 from ref3d.training.checkpoint import Checkpoint, steps_in
 from ref3d.training.manifest import MANIFEST
 from ref3d.training.metrics import METRICS
-from ref3d.training.token_files import TokenFiles
 from ref3d.training.model import Model
 from ref3d.training.run import Run
 from ref3d.training.text import STDIN, Corpus, describe_files, read_corpus
+from ref3d.training.token_files import TokenFiles
 
 INHERITED = (
     *(*SHAPE, "model", "seq_len", "dropout", "dtype", "batch_size", "seed"),
@@ -131,7 +131,9 @@ def _read_corpus(flags: argparse.Namespace, start: SavedModel | None, holds_ids:
     if flags.encoding:
         raise UsageError("a .bin holds token ids, which have no encoding; leave --encoding out")
     tokenizer = start.tokenizer if start else Tokenizer(numbers=2**16)  # until they are counted
-    return Corpus(TokenFiles.open(flags.files), flags.seq_len, describe_files(flags.files), tokenizer)
+    return Corpus(
+        TokenFiles.open(flags.files), flags.seq_len, describe_files(flags.files), tokenizer
+    )
 
 
 def _has_piped_input() -> bool:
@@ -196,7 +198,9 @@ def _resume(flags: argparse.Namespace, saved: Checkpoint) -> SavedModel:
         if STDIN in flags.files:
             raise UsageError("the run's text came from standard input; give it again, with -")
         if gone := [file for file in flags.files if not os.path.isfile(file)]:
-            raise UsageError(f"the run's text {gone[0]!r} is gone; give its files where they are now")
+            raise UsageError(
+                f"the run's text {gone[0]!r} is gone; give its files where they are now"
+            )
     flags.encoding = flags.encoding or manifest["text"]["encoding"]
     return model
 

@@ -1,5 +1,6 @@
 """Printing. A user's text stays text: neither rich nor the terminal may take it as a command."""
 
+import contextlib
 import json
 import math
 import os
@@ -23,7 +24,8 @@ def printable(text: str) -> str:
 
 
 def print_error(message: str) -> None:
-    print(f"ref3d: error: {printable(message)}", file=sys.stderr)
+    with contextlib.suppress(OSError):  # with no reader, the exit code still tells
+        print(f"ref3d: error: {printable(message)}", file=sys.stderr)
 
 
 class _Console(Console):

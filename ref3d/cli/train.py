@@ -2,16 +2,10 @@
 
 import argparse
 import contextlib
-import json
 import os
 import signal
-import sys
-import tempfile
-import threading
-import uuid
 from collections import deque
-from collections.abc import Callable, Iterator
-from itertools import takewhile
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
@@ -19,19 +13,19 @@ import numpy as np
 from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn, TimeRemainingColumn
 
 from ref3d import limits
-from ref3d.files.writing import is_stream, reporting
-from ref3d.training.metrics import as_line
-from ref3d.training.stopping import StopRequest
 from ref3d.cli import summary
-from ref3d.cli.flags import add_run_flags, adder, at_least
+from ref3d.cli.flags import add_run_flags, adder
 from ref3d.cli.setup import set_up
 from ref3d.cli.terminal import console, to_json
 from ref3d.comm.communicator import Communicator
 from ref3d.comm.output import following
 from ref3d.errors import RankError, UsageError
+from ref3d.files.writing import is_stream, reporting
 from ref3d.models import GPT
 from ref3d.training.batches import cut_inputs
+from ref3d.training.metrics import as_line
 from ref3d.training.run import Outputs, Run, progress, train
+from ref3d.training.stopping import StopRequest
 
 
 def add_flags(parser: argparse.ArgumentParser) -> None:
@@ -45,7 +39,13 @@ def add_flags(parser: argparse.ArgumentParser) -> None:
         "tokens to generate at the end (default: 160 bytes, or 16)",
         least=0,
     )
-    add("--out", None, "save DIR/step-N at the end, and on Ctrl-C or SIGTERM", type=str, metavar="DIR")
+    add(
+        "--out",
+        None,
+        "save DIR/step-N at the end, and on Ctrl-C or SIGTERM",
+        type=str,
+        metavar="DIR",
+    )
     add("--save-every", None, "steps between further checkpoints")
     add("--resume", None, "go on from DIR/step-N, or from DIR's newest", type=str, metavar="DIR")
     add("--show-plan", False, "list each layer's placements and collectives", action="store_true")

@@ -7,9 +7,6 @@ from typing import Any
 
 import numpy as np
 
-from ref3d.training.run import Run
-from ref3d.training.text import Corpus
-
 from ref3d import limits
 from ref3d.cli.flags import add_run_flags
 from ref3d.cli.setup import set_up
@@ -18,6 +15,8 @@ from ref3d.cli.terminal import console, table, to_json
 from ref3d.errors import UsageError
 from ref3d.nn import cross_entropy
 from ref3d.testing.training import AMPLIFIED, TOLERANCE, StepReport, compare_training
+from ref3d.training.run import Run
+from ref3d.training.text import Corpus
 
 
 @dataclass(frozen=True)

@@ -9,14 +9,14 @@ from typing import Any
 import numpy as np
 
 from ref3d.errors import FileError, Ref3dError, UsageError, check_choice
+from ref3d.files import folders
+from ref3d.layout.sharding import Slices
 from ref3d.models import hf_folder
 from ref3d.models.gpt import DTYPES, GPT, GPTConfig
 from ref3d.models.hf_config import SHAPELESS
 from ref3d.models.saved import SavedModel
 from ref3d.models.tokenizer import Tokenizer
 from ref3d.tensor import Mesh
-from ref3d.files import folders
-from ref3d.layout.sharding import Slices
 from ref3d.training.checkpoint import Checkpoint, steps_in
 from ref3d.training.manifest import MANIFEST, RESTORE
 
@@ -92,7 +92,9 @@ def _check_weights(saved: Checkpoint, config: GPTConfig) -> None:
     weights = GPT(Mesh(), config).named_parameters()
     expected = {_stored_name(saved, name): weight.shape for name, weight in weights.items()}
     if stored != expected or len(expected) != len(weights):
-        raise UsageError(f"the weights in {saved.folder / MANIFEST} do not fit its model; {RESTORE}")
+        raise UsageError(
+            f"the weights in {saved.folder / MANIFEST} do not fit its model; {RESTORE}"
+        )
 
 
 def _tokenizer_of(saved: Checkpoint) -> Tokenizer:

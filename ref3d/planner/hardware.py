@@ -5,13 +5,12 @@ import math
 import os
 import tomllib
 from dataclasses import MISSING, dataclass, fields
-from pathlib import Path
 from typing import NamedTuple
 
-from ref3d.comm.registry import DEVICES
 from ref3d import limits
+from ref3d.comm.registry import DEVICES
+from ref3d.errors import Ref3dError, UsageError, check_choice, check_number, whole_number
 from ref3d.files.reading import read_bytes
-from ref3d.errors import FileError, Ref3dError, UsageError, check_choice, check_number, whole_number
 
 
 class Wire(NamedTuple):

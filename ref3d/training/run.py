@@ -11,8 +11,6 @@ from typing import Any
 import numpy as np
 
 from ref3d import limits
-from ref3d.training.metrics import MetricsFile
-from ref3d.training.stopping import StopRequest
 from ref3d.arrays import as_dtype, widen
 from ref3d.comm.communicator import Communicator
 from ref3d.comm.launch import launch
@@ -20,15 +18,16 @@ from ref3d.errors import UsageError
 from ref3d.models import GPT, GPTConfig
 from ref3d.models.sampling import Sampler
 from ref3d.models.saved import SavedModel
-from ref3d.models.tokenizer import Tokenizer
 from ref3d.nn import cross_entropy
 from ref3d.pipeline.stage import layers_per_stage
 from ref3d.tensor import Mesh
 from ref3d.training import saving
 from ref3d.training.checkpoint import Checkpoint
 from ref3d.training.layout import Layout
+from ref3d.training.metrics import MetricsFile
 from ref3d.training.model import Layers, Model, check_memory
 from ref3d.training.optimizers import Optimizer
+from ref3d.training.stopping import StopRequest
 from ref3d.training.text import Corpus
 from ref3d.training.trainer import Stats, Trainer
 

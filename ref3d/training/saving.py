@@ -12,11 +12,11 @@ import numpy as np
 
 from ref3d.arrays import to_host, widen
 from ref3d.errors import UsageError
-from ref3d.layout.placements import Replicate
-from ref3d.tensor import ParallelTensor
 from ref3d.files import folders
+from ref3d.layout.placements import Replicate
 from ref3d.models.recognition import recognise
 from ref3d.models.tokenizer import Tokenizer
+from ref3d.tensor import ParallelTensor
 from ref3d.training.checkpoint import Checkpoint, fingerprint
 from ref3d.training.manifest import Fingerprint, write_manifest
 

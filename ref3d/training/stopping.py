@@ -1,8 +1,8 @@
 """A request to stop, which a run answers by saving first.
 
 Ctrl-C sends SIGINT, a scheduler or a container SIGTERM, and a terminal that closes SIGHUP. The
-signal may reach the command, one rank, or all of them. Whichever process gets it notes it in a
-file, and after each step the ranks agree on whether any of them has seen that file.
+signal may reach the command, one rank, or all of them. Whichever process gets it notes it by making
+a file, and after each step the ranks agree on whether any of them has seen one.
 """
 
 import contextlib
@@ -21,7 +21,8 @@ ENDING_SIGNALS = [getattr(signal, name) for name in ("SIGTERM", "SIGHUP") if has
 
 class StopRequest:
     def __init__(self) -> None:
-        self._file = Path(tempfile.gettempdir(), f"ref3d-stop-{uuid.uuid4().hex}")
+        stem = os.path.join(tempfile.gettempdir(), f"ref3d-stop-{uuid.uuid4().hex}")
+        self._files = {int(n): Path(f"{stem}-{n}") for n in (signal.SIGINT, *ENDING_SIGNALS)}
         self._interrupted = False
 
     @contextlib.contextmanager
@@ -32,7 +33,8 @@ class StopRequest:
         with contextlib.ExitStack() as undo:
             if not in_rank:
                 signals.append(signal.SIGINT)
-                undo.callback(self._file.unlink, missing_ok=True)
+                for file in self._files.values():
+                    undo.callback(file.unlink, missing_ok=True)
             if threading.current_thread() is threading.main_thread():
                 for each in signals:
                     before = signal.signal(each, self._note if in_rank else self._note_and_answer)
@@ -41,7 +43,7 @@ class StopRequest:
 
     def _note(self, number: int, frame: object) -> None:
         with contextlib.suppress(OSError):
-            self._file.write_text(str(int(number)))
+            self._files[number].touch()
 
     def _note_and_answer(self, number: int, frame: object) -> None:
         # Schedulers repeat their signal, so only a person's second Ctrl-C gives up the save.
@@ -57,10 +59,7 @@ class StopRequest:
 
     def signal_number(self) -> int:
         """The signal that this machine has had, or 0."""
-        try:
-            return int(self._file.read_text() or signal.SIGTERM)  # empty while it is written
-        except FileNotFoundError:
-            return 0
+        return max((number for number, file in self._files.items() if file.exists()), default=0)
 
     def agreed(self, comm: Communicator) -> int:
         """The same, over all ranks."""

@@ -8,15 +8,16 @@ import os
 import tempfile
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
+from typing import Any
 
 import numpy as np
 
 from ref3d import limits
-from ref3d.files.reading import read_bytes
-from ref3d.training.token_files import TokenFiles
 from ref3d.errors import FileError, UsageError
+from ref3d.files.reading import read_bytes
 from ref3d.models.tokenizer import Tokenizer
 from ref3d.tensor.random import Field, Key
+from ref3d.training.token_files import TokenFiles
 
 BYTES = Tokenizer()
 
@@ -155,7 +156,7 @@ def _read_text(path: str, encoding: str | None) -> Iterator[str]:
         raise FileError(f"cannot read {name}: {error.strerror}; {fix}") from None
 
 
-def _decode(raw: io.BufferedReader, path: str, encoding: str | None) -> Iterator[str]:
+def _decode(raw: "io.BufferedReader[Any]", path: str, encoding: str | None) -> Iterator[str]:
     """One file, in pieces. A byte order mark says the encoding, and is not part of the text."""
     binary = UsageError(
         f"{path} is binary, not text: it holds NUL bytes. Give a plain text file; or, if this is "

@@ -8,25 +8,9 @@ import numpy as np
 import pytest
 from support import python
 
-from ref3d.cli import main
 from ref3d.training.zero import Bucket
 
 SMALL = "--layers 2 --heads 3 --width 12 --seq-len 8 --batch-size 5"
-
-
-@pytest.fixture
-def run(capsys, tmp_path, monkeypatch):
-    monkeypatch.chdir(tmp_path)
-    (tmp_path / "a.txt").write_text("It was the [bold]best[/] of times.\n" * 30)
-
-    def run(command):
-        try:
-            code = main(command.split())
-        except SystemExit as stop:
-            code = stop.code
-        return code, *capsys.readouterr()
-
-    return run
 
 
 def read_metrics(path):
@@ -157,8 +141,8 @@ def test_a_schedule_file_can_be_drawn_and_trained_with(run, tmp_path):
         ("train --lr nan", "argument --lr"),
         ("train --dropout 1", "below 1"),
         ("train --tp 16 --dp 17", "limit is 256"),
-        ("train --layers 1000000 --width 4096", "cannot fit in memory"),
-        ("train --batch-size 1000000000", "its activations"),
+        ("train --layers 4000 --width 65536", "cannot fit in memory"),
+        ("train --batch-size 4000000", "its activations"),
         ("train --backend mpi4", "choose from shm, threads, mpi, nccl"),
         ("train --chunks 2", "leave --chunks out"),
         ("train --metrics nowhere/m.jsonl", "cannot write nowhere/m.jsonl"),

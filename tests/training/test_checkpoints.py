@@ -12,12 +12,15 @@ import numpy as np
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
-from support import TINY, eventually, examples, python, token_batches, with_trainer
+from support import TINY, eventually, examples, python, saved_model, token_batches, with_trainer
 
-from ref3d import RankError
+from ref3d import Mesh, RankError, launch, nn
 from ref3d.cli import main
+from ref3d.inference import export, generate, load_model
+from ref3d.models import GPT
+from ref3d.models.tokenizer import Tokenizer
 from ref3d.testing.strategies import gpt_runs, layouts
-from ref3d.training import SGD, AdamW, Layout, LossScale, WarmupCosine
+from ref3d.training import SGD, AdamW, Layout, LossScale, Trainer, WarmupCosine
 
 SMALL = "--layers 2 --heads 1 --width 4 --seq-len 4 --batch-size 32 --dropout 0.1 --dtype float64"
 VERSION_1 = Path(__file__).with_name("checkpoint-version-1")
@@ -155,8 +158,8 @@ SHARD, MANIFEST = "run/step-1/rank1-0.safetensors", "run/step-1/manifest.json"
         (None, "--save-every 1", "add --out"),
         (None, "--out run/step-1", "no place for a run"),
         (None, "--out=", "no place for a run"),
-        (None, f"--metrics {MANIFEST}", "part of a model"),
-        (None, f"--trace {SHARD}", "part of a model"),
+        (None, f"--metrics {MANIFEST}", "would be overwritten"),
+        (None, f"--trace {SHARD}", "would be overwritten"),
         (None, "--out a.txt", "choose another --out"),
     ],
 )
@@ -194,45 +197,117 @@ def test_a_full_disk_leaves_the_previous_checkpoint_whole(train, monkeypatch):
     assert train("--resume run --out run")[0] == 0
 
 
-@pytest.mark.parametrize("moment", ["seal", "write_manifest", "commit"])
+@pytest.mark.parametrize("moment", ["saving._seal", "saving.write_manifest", "folders.commit"])
 def test_a_run_that_is_killed_while_saving_resumes_as_the_unbroken_one(train, moment):
     flags = f"a.txt {SMALL} --steps 3 --tp 2 --save-every 1"
     script = f"""if True:
         import os, signal
         from ref3d.cli import main
-        from ref3d.training import checkpoint
+        from ref3d.files import folders
+        from ref3d.training import saving
 
-        def fatal(path, *args, original=checkpoint.{moment}):
+        def fatal(path, *args, original={moment}):
             if "step-2" in str(path):
                 os.kill(os.getpid(), signal.SIGKILL)
             return original(path, *args)
 
-        checkpoint.{moment} = fatal
-        main("train {flags} --out run --backend threads".split())
+        {moment} = fatal
+        main("train {flags} --out run --backend threads --metrics a".split())
     """
     assert python("-c", script).returncode == -signal.SIGKILL
     assert sorted(os.listdir("run")) == [".step-2.partial", "step-1"]
+    assert figures("a")[:, 0].tolist() == [1, 2]  # a step's line comes before its checkpoint
     assert train("--resume run --pp 2 --out run --save-every 1 --metrics a")[0] == 0
     assert sorted(os.listdir("run")) == ["step-1", "step-2", "step-3"]
     train(f"{flags} --out whole --metrics b")
-    np.testing.assert_allclose(figures("a"), figures("b")[1:], rtol=1e-9)
+    np.testing.assert_allclose(figures("a"), figures("b"), rtol=1e-9)
 
 
-@pytest.mark.parametrize("reader_dies", [False, True])
-def test_ctrl_c_saves_first_and_a_live_run_keeps_its_folder(train, reader_dies):
+@pytest.mark.parametrize(
+    ("number", "send", "backend", "reader_dies"),
+    [
+        (signal.SIGINT, os.killpg, "shm", False),  # as a terminal does
+        (signal.SIGINT, os.killpg, "shm", True),
+        (signal.SIGTERM, os.killpg, "shm", False),  # as a scheduler does
+        (signal.SIGTERM, os.kill, "shm", False),  # as a container does
+        (signal.SIGTERM, os.kill, "threads", False),
+        (signal.SIGHUP, os.killpg, "shm", True),
+    ],
+)
+def test_a_request_to_stop_saves_first_and_a_live_run_keeps_its_folder(
+    train, number, send, backend, reader_dies
+):
     flags = f"a.txt {SMALL} --steps 999999 --dp 2 --out run"
     command = [sys.executable, "-m", "ref3d", "train", *flags.split(), "--metrics", "run/m"]
-    with subprocess.Popen(command, stderr=subprocess.PIPE, start_new_session=True) as run:
+    with subprocess.Popen(
+        [*command, "--backend", backend],
+        stderr=subprocess.PIPE,
+        start_new_session=True,
+        preexec_fn=lambda: signal.signal(signal.SIGHUP, signal.SIG_DFL),  # even under nohup
+    ) as run:
         try:
             assert eventually(lambda: Path("run/m").exists() and Path("run/m").stat().st_size)
             second = train(flags.replace("999999", "1"))
             if reader_dies:
                 run.stderr.close()
-            os.killpg(run.pid, signal.SIGINT)  # as a terminal does
-            assert run.wait(60) == 130 or reader_dies
+            send(run.pid, number)
+            assert run.wait(60) == 128 + number
         finally:
             run.kill()
     assert "another run is saving" in second[1]
     step = Path(f"run/step-{len(figures('run/m'))}")
     assert sorted(os.listdir("run")) == ["m", step.name]
     assert len({file.stat().st_mode for file in step.iterdir()}) == 1
+
+
+@pytest.mark.parametrize(
+    "arrange",
+    [lambda gpt: gpt.layers, lambda gpt: list(gpt.layers.values()), lambda gpt: [gpt]],
+    ids=["dict", "list", "whole"],
+)
+def test_a_gpt_that_a_trainer_saved_opens_as_a_model(tmp_path, arrange):
+    ((inputs, targets),) = token_batches(TINY, 3, steps=1)
+
+    def program(comm):
+        layers = lambda mesh: arrange(GPT(mesh, TINY))  # noqa: E731
+        trainer = Trainer(comm, layers, nn.cross_entropy, layout=Layout(tp=2, dp=2, zero=3))
+        trainer.step(inputs, targets)
+        trainer.save(tmp_path / "c")
+        return trainer.predict(inputs)
+
+    logits = launch(program, 4, backend="threads")[0]
+    export(tmp_path / "c", tmp_path / "exported")
+    for folder in "c", "exported":
+        model = load_model(tmp_path / folder).build(Mesh(), dtype="float64")
+        np.testing.assert_allclose(model(inputs).to_dense(), logits, rtol=1e-9, atol=1e-10)
+    prompt = " ".join(map(str, inputs[0]))
+    (result,) = generate(tmp_path / "c", [prompt], temperature=0, backend="threads")
+    assert result.text == f" {logits[0, -1].argmax()}"
+
+
+def test_a_trainer_keeps_the_tokenizer_and_settings_of_the_model_that_it_was_built_from(tmp_path):
+    tokenizer = Tokenizer({"tokenizer.json": "{}"}, (3,))
+    hub = {"generation_config.json": {"pad_token_id": 2}}
+    origin = replace(saved_model(TINY), tokenizer=tokenizer, hub_settings=hub)
+    Trainer(Mesh().comm, lambda m: origin.build(m).layers, nn.cross_entropy).save(tmp_path / "c")
+    loaded = load_model(tmp_path / "c")
+    assert (replace(loaded.tokenizer, origin=""), loaded.hub_settings) == (tokenizer, hub)
+
+
+def swap_a_norm(gpt):
+    gpt.head.norm = nn.RMSNorm(gpt.head.table.mesh, TINY.width, dtype="float64")
+    return gpt.layers
+
+
+def change_an_eps(gpt):
+    gpt.head.norm.eps = 0.5
+    return gpt.layers
+
+
+@pytest.mark.parametrize(
+    "alter", [swap_a_norm, change_an_eps, lambda gpt: gpt.layers | {"twice": lambda x: 2 * x}]
+)
+def test_layers_that_only_resemble_a_gpt_are_not_taken_for_one(tmp_path, alter):
+    Trainer(Mesh().comm, lambda m: alter(GPT(m, TINY)), nn.cross_entropy).save(tmp_path / "c")
+    with pytest.raises(ValueError, match="no GPT"):
+        load_model(tmp_path / "c")

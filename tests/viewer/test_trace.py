@@ -111,8 +111,8 @@ def damage(change):
     ("spoil", "message"),
     [
         (lambda text: text[: len(text) // 2], "is damaged"),
-        (lambda text: "", "is damaged, or is no trace"),
-        (lambda text: "[]", "not written by ref3d"),
+        (lambda text: "", "is damaged"),
+        (lambda text: "{}", "not written by ref3d"),
         (damage(lambda trace: trace.pop("otherData")), "not written by ref3d"),
         (damage(lambda trace: trace["otherData"].update(version=2)), "version 2.*upgrade"),
         (damage(lambda trace: trace["otherData"].update(ranks=10**12)), "is damaged"),
