@@ -26,7 +26,8 @@ DEEPEST_NESTING = 32
 def read_config(path: Path, name: str, ignored: Collection[str] = ()) -> GPTConfig:
     settings = read_json(path, limits.SETTINGS_FILE)
     heeded = {key: value for key, value in settings.items() if key not in ignored}
-    return from_hf(heeded, f"the {CONFIG} of {name}")
+    origin = name if Path(name) == path else f"the {CONFIG} of {name}"
+    return from_hf(heeded, origin)
 
 
 def read_settings(folder: Path, name: str) -> dict[str, dict[str, Any]]:

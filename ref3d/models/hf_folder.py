@@ -12,18 +12,18 @@ import numpy as np
 from ref3d import limits
 from ref3d.arrays import Shape, as_dtype
 from ref3d.errors import UsageError
-from ref3d.files.reading import member, read_bytes, read_json
+from ref3d.files.reading import member, read_bytes
+from ref3d.files.reading import read_json as read_json
 from ref3d.layout.sharding import Slices
 from ref3d.models import hf_files, tokenizer
 from ref3d.models.gpt import GPTConfig
 from ref3d.models.hf_config import from_hf, to_hf, updated_hf
-from ref3d.models.hf_files import CONFIG, GENERATION, SINGLE, read_config
-from ref3d.models.hf_hub import download
+from ref3d.models.hf_files import CONFIG, GENERATION, SINGLE
+from ref3d.models.hf_files import read_config as read_config
+from ref3d.models.hf_hub import download as download
 from ref3d.models.hf_weights import OUTER, PREFIXES, Recipe, recipes
 from ref3d.models.saved import STORED, SavedModel, open_tensors, read_slices
 from ref3d.models.tokenizer import Tokenizer
-
-__all__ = ["download", "open_folder", "read_config", "read_json", "write_folder"]
 
 HEAD = "lm_head.weight"
 # Tables that older versions of transformers saved, and that are computed from the config.
