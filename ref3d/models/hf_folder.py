@@ -13,7 +13,6 @@ from ref3d import limits
 from ref3d.arrays import Shape, as_dtype
 from ref3d.errors import UsageError
 from ref3d.files.reading import member, read_bytes
-from ref3d.files.reading import read_json as read_json
 from ref3d.layout.sharding import Slices
 from ref3d.models import hf_files, tokenizer
 from ref3d.models.gpt import GPTConfig
