@@ -18,7 +18,7 @@ from typing import NoReturn
 
 from ref3d import __version__
 from ref3d.cli import backends, export, generate, plan, schedule, train, verify, view
-from ref3d.comm import mpi, registry
+from ref3d.comm import launcher, mpi, registry
 from ref3d.errors import CrashError, RankError, Ref3dError
 
 COMMANDS = {
@@ -35,7 +35,7 @@ COMMANDS = {
 
 class _Parser(argparse.ArgumentParser):
     def error(self, message: str) -> NoReturn:
-        first = all(os.environ.get(name, "0") == "0" for name in mpi.RANK_VARIABLES)
+        first = launcher.speaks_for_all()
         self.exit(2, f"ref3d: error: {message}; see {self.prog} --help\n" if first else None)
 
 
@@ -69,6 +69,8 @@ def main(argv: Sequence[str] | None = None) -> int:
         flags.files += rest
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(errors="replace")  # a sample in any script, on any terminal
+    if hasattr(flags, "backend") and (why := launcher.copies(registry.default_name(flags.backend))):
+        parser.error(why)
     # Under mpiexec every process runs this command, and one of them speaks for all.
     launches = hasattr(flags, "backend") and registry.uses_mpi(registry.default_name(flags.backend))
     shared = launches and mpi.problem() is None

@@ -58,8 +58,16 @@ class Device:
     def hand_over(self, handle: Handle[Any]) -> None:
         """Make what the program does next wait for that work."""
 
+    def adopt(self, value: Any) -> Any:
+        """`value`, or a copy on this device if it is an array on another GPU."""
+        return value
+
+    def is_busy(self) -> bool:
+        """Whether calls are still running on the device. It does not wait for them."""
+        return False
+
     def close(self, failed: bool) -> None:
-        """The rank's function has ended."""
+        """Release the device. This may wait for other ranks, so report how the rank ended first."""
 
 
 class Staged(Device):
@@ -95,9 +103,8 @@ class Staged(Device):
                 if not holds:
                     raise error
 
-    def close(self, failed: bool) -> None:
-        if not failed:
-            self.check()
+    def adopt(self, value: Any) -> Any:
+        return self.xp.asarray(value) if isinstance(value, self.xp.ndarray) else value
 
 
 def gpu_problem(gpus: int = 1, nccl: bool = False) -> str | None:

@@ -1,8 +1,8 @@
 """The host process of the `shm` backend: it forks the ranks, watches them and reports on them.
 
-Each rank sends its prints and its result up a pipe of its own, so that one that dies in
-mid-message spoils nobody else's. Log records travel through multiprocessing-logging, which needs
-to be installed in the parent of forked processes: that is this one.
+Each rank sends its result up a pipe of its own, so that one that dies in mid-message spoils nobody
+else's. Prints share one pipe; see prints.py. Log records travel through multiprocessing-logging,
+which needs to be installed in the parent of forked processes: that is this one.
 """
 
 import contextlib
@@ -18,19 +18,34 @@ import tempfile
 import threading
 import warnings
 from collections.abc import Callable
+from dataclasses import dataclass
 from multiprocessing.connection import Connection
+from types import SimpleNamespace
 from typing import IO, Any
 
 import multiprocessing_logging
 
-from ref3d.comm import lifetime, output, parcel
+from ref3d.comm import lifetime, output, parcel, streams
 from ref3d.comm.job import Job, pack_error
+from ref3d.comm.prints import PrintRelay, SharedPipe, piped_streams
 from ref3d.comm.processes import cores
+from ref3d.comm.rank import RankRun
 from ref3d.comm.shm import Inbox, ShmTransport
 from ref3d.comm.watch import Upstream, Watch
 from ref3d.errors import Ref3dError, UsageError
 
 GRACE_SECONDS = 1  # in which to stop the ranks, once the caller has gone
+
+
+@dataclass(frozen=True)
+class Inheritance:
+    """What every rank takes over from the host."""
+
+    job: Job
+    print_pipe: SharedPipe
+    lifeline: tuple[int, int]  # a pipe's two ends; only the host keeps the writing one
+    crashes: IO[str]  # where a rank that crashes writes its stack
+    fatal_signals: list[signal.Signals]
 
 
 class LogRelay(logging.Handler):
@@ -73,27 +88,30 @@ def main() -> None:
 
 
 def _host(job: Job, caller: Upstream, fatal_signals: list[signal.Signals]) -> None:
-    with contextlib.suppress(
-        ValueError, OSError
-    ):  # three descriptors per rank; macOS starts at 256
+    # Each rank takes three descriptors, and macOS starts with a limit of 256.
+    with contextlib.suppress(ValueError, OSError):
         soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
         resource.setrlimit(resource.RLIMIT_NOFILE, (max(soft, 4 * job.world_size + 64), hard))
     ranks: dict[Connection, multiprocessing.Process] = {}
+    lifeline = os.pipe()
+    pipe = SharedPipe()
+    prints = PrintRelay(pipe, caller.send)
+    streams.flush()  # what the job's imports have printed
     with tempfile.TemporaryFile("w+") as crashes:
+        inheritance = Inheritance(job, pipe, lifeline, crashes, fatal_signals)
         try:
             logs = LogRelay(caller)
             inboxes = [Inbox(job.world_size) for _ in range(job.world_size)]
-            lifeline = os.pipe()
             for rank in range(job.world_size):
                 reader, writer = multiprocessing.Pipe(duplex=False)
                 transport = ShmTransport(inboxes, rank, has_core=job.world_size <= cores())
                 foreign = [caller.connection, reader, *ranks]
-                args = job, transport, Upstream(writer), foreign, lifeline, crashes, fatal_signals
+                args = inheritance, transport, Upstream(writer), foreign
                 process = multiprocessing.Process(target=_rank, args=args, name=f"rank {rank}")
                 process.start()
                 ranks[reader] = process
                 writer.close()
-            failure = Watch(job, caller, ranks, inboxes, crashes).run()
+            failure = Watch(job, caller, prints, ranks, inboxes, crashes).run()
         except OSError as error:
             raise UsageError(
                 f"cannot start {job.world_size} ranks: {error}; use fewer, or backend='threads'"
@@ -103,42 +121,51 @@ def _host(job: Job, caller: Upstream, fatal_signals: list[signal.Signals]) -> No
                 process.kill()
             for process in ranks.values():
                 process.join()
+    os.close(lifeline[1])  # which ends the processes that the ranks have forked
+    prints.drain(patience=1)
     logs.drain(patience=0.5 if failure else 60)  # a killed rank may hold the queue's lock
     caller.send(*("error", failure) if failure else ("end",))
 
 
 def _rank(
-    job: Job,
-    transport: ShmTransport,
-    host: Upstream,
-    foreign: list[Connection],
-    lifeline: tuple[int, int],
-    crashes: IO[str],
-    fatal_signals: list[signal.Signals],
+    inheritance: Inheritance, transport: ShmTransport, host: Upstream, foreign: list[Connection]
 ) -> None:
     """The life of one rank's process."""
-    lifetime.restore_signals(fatal_signals)
+    lifetime.restore_signals(inheritance.fatal_signals)
     for connection in foreign:
         connection.close()
-    os.close(lifeline[1])
-    lifetime.die_with(lifeline[0])
-    faulthandler.enable(crashes, all_threads=False)
+    lifeline, hosts_end = inheritance.lifeline
+    os.close(hosts_end)
+    lifetime.die_with(lifeline)
+    # A fork copies no threads, so each worker of a rank's own Pool needs this anew.
+    os.register_at_fork(after_in_child=lambda: lifetime.die_with(lifeline))
+    faulthandler.enable(inheritance.crashes, all_threads=False)
     sys.breakpointhook = _no_debugger
-    flush_logs = _adopt_logging()
+    pipe = inheritance.print_pipe
+    flush_logs = _adopt_logging(pipe)
+
+    job = inheritance.job
     rank = transport.rank
+    run = RankRun(job, rank, local_rank=rank)
     message: tuple[Any, ...]
     try:
-        with output.labelling(), output.as_rank(rank, lambda *line: host.send("print", *line)):
-            message = "result", rank, job.pickle_result(rank, job.run_over(transport, rank))
+        with output.labelling(), output.as_process_of_rank(piped_streams(pipe, rank)):
+            result = run.call(transport)
+            host.send("returned")
+            run.wait_for_device()
+            message = "result", rank, job.pickle_result(rank, result)
     except Ref3dError as error:
         message = "error", pack_error(error)
     flush_logs()
-    sys.stdout.flush()
+    streams.flush()
     host.send(*message)
-    os._exit(0)
+    try:
+        run.release_device(failed=message[0] == "error")
+    finally:
+        os._exit(0)
 
 
-def _adopt_logging() -> Callable[[], None]:
+def _adopt_logging(pipe: SharedPipe) -> Callable[[], None]:
     """Make this rank's records fit for the queue, and return the call that flushes it."""
     handler: Any = logging.root.handlers[0]
 
@@ -155,6 +182,10 @@ def _adopt_logging() -> Callable[[], None]:
         handler.queue.close()
         handler.queue.join_thread()
 
+    def bypass_queue() -> None:
+        """A Pool kills its workers. One that held the queue's lock would block every rank's log."""
+        handler.queue = SimpleNamespace(put_nowait=lambda record: pipe.send("log", vars(record)))
+
     def configure(**settings: Any) -> None:
         """`basicConfig` does nothing once there is a handler, and the user knows of none."""
         logging.root.removeHandler(handler)
@@ -163,6 +194,7 @@ def _adopt_logging() -> Callable[[], None]:
     basic_config, vars(logging)["basicConfig"] = logging.basicConfig, configure
     standard = vars(logging.makeLogRecord({})).keys()
     handler.addFilter(make_picklable)
+    os.register_at_fork(after_in_child=bypass_queue)
     return flush
 
 

@@ -14,6 +14,7 @@ from typing import Any, NamedTuple, Protocol
 from ref3d.comm import output
 from ref3d.comm.deadlock import find_deadlock, timed_out
 from ref3d.comm.job import Job, pack_error, unpack_error
+from ref3d.comm.rank import RankRun
 from ref3d.comm.transport import SENT, Matcher, Request, Tag, Transport, Wait
 from ref3d.errors import Ref3dError
 
@@ -74,9 +75,19 @@ class MailTransport(Transport):
         while (kind := self._take(REPORT_SECONDS)) is None or not wakes(kind):
             if kind is None and reported != self._received:
                 reported = list(self._received)
-                self._put(0, STATUS, pickle.dumps(Status(waits(), self._sent, reported)))
+                self.report(waits())
             if self.rank == 0:
                 self._judge()
+
+    def report(self, waits: list[Wait] | None) -> None:
+        """Tell rank 0 what this rank waits for, or with None that its function has returned."""
+        self._put(0, STATUS, pickle.dumps(Status(waits, self._sent, self._received)))
+
+    def listen(self, seconds: float) -> None:
+        """Pause, but still hear of a failure, and on rank 0 still look for a deadlock."""
+        self._take(seconds)
+        if self.rank == 0:
+            self._judge()
 
     def _judge(self) -> None:
         statuses, job = self._statuses, self._job
@@ -92,7 +103,7 @@ class MailTransport(Transport):
         certain = {rank: [unanswered(rank, w) for w in waits] for rank, waits in asleep.items()}
         error: Ref3dError | None = find_deadlock(certain, returned)
         if not error and job.timeout is not None and time.monotonic() - self._began > job.timeout:
-            error = timed_out(job.timeout, self.size, asleep, returned)
+            error = timed_out(job.timeout, self.size, asleep, self._results.keys())
         if error:
             raise _Stop(error, known=False)
 
@@ -132,11 +143,19 @@ def run_rank(job: Job, rank: int, mailbox: Mailbox, *, local_rank: int | None = 
 
     `local_rank`, the rank's number on its own machine, chooses its GPU.
     """
-    transport = MailTransport(mailbox, rank, job)
+    with RankRun(job, rank, rank if local_rank is None else local_rank) as run:
+        return run_and_report(run, mailbox)
+
+
+def run_and_report(run: RankRun, mailbox: Mailbox) -> list[Any]:
+    """`run_rank` up to the release of the device, for a backend that has more to do before it."""
+    transport = MailTransport(mailbox, run.rank, run.job)
     try:
-        with output.labelling(), output.as_rank(rank, output.show):
-            result = job.run_over(transport, rank if local_rank is None else local_rank)
-        return transport.share_results(job.pickle_result(rank, result))
+        with output.labelling(), output.as_rank(run.rank, output.show):
+            result = run.call(transport)
+        transport.report(waits=None)
+        run.wait_for_device(pause=transport.listen)
+        return transport.share_results(run.job.pickle_result(run.rank, result))
     except Ref3dError as raised:
         cause = raised.__cause__
         error, known = (cause.error, cause.known) if isinstance(cause, _Stop) else (raised, False)

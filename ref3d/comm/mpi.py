@@ -1,4 +1,4 @@
-"""The `mpi` backend: `mpiexec` starts the ranks, each a copy of the whole program.
+"""The `mpi` backend: `mpiexec` or `srun` starts the ranks, each a copy of the whole program.
 
 `launch` then runs this process's rank, and returns every rank's result. MPI only carries the mail.
 The collectives are ref3d's own, so they give the same bits as on `shm`, in any dtype.
@@ -15,20 +15,21 @@ from collections.abc import Iterator
 from functools import cache
 from typing import Any
 
-from ref3d.comm import mail
+from ref3d.comm import launcher, mail, streams
 from ref3d.comm.devices import gpu_problem
 from ref3d.comm.job import Job, pack_error, unpack_error
 from ref3d.comm.processes import cores
+from ref3d.comm.rank import RankRun
 from ref3d.errors import Ref3dError, UnavailableError, UsageError
 
-RANK_VARIABLES = ("PMI_RANK", "PMIX_RANK", "OMPI_COMM_WORLD_RANK")
 GRACE_SECONDS = 3  # for the other ranks to notice a failure, before the job is aborted
 
+# Open MPI counts a message's bytes in a C int, which ends below 2 GiB. So a longer message goes
+# as its length and then its pieces, and MPI's tag tells the three apart.
+PIECE_BYTES = 2**30
+WHOLE, LENGTH, PIECE = range(3)
+
 _shared: list[BaseException] = []  # the last error that every process has raised
-
-
-def started_by_mpiexec() -> bool:
-    return any(name in os.environ for name in RANK_VARIABLES)
 
 
 def problem() -> str | None:
@@ -36,7 +37,7 @@ def problem() -> str | None:
         import mpi4py
         import threadpoolctl  # noqa: F401
 
-        if "mpi4py.MPI" not in sys.modules and not started_by_mpiexec():
+        if "mpi4py.MPI" not in sys.modules and launcher.detect() is None:
             mpi4py.rc.initialize = False  # asking should not start MPI
         from mpi4py import MPI  # noqa: F401
     except ImportError as error:
@@ -69,23 +70,31 @@ def _start() -> tuple[Any, Any]:
 
 def _abort(MPI: Any, error: BaseException | None = None) -> None:
     if error:
-        print("".join(traceback.format_exception(error, chain=False)), file=sys.__stderr__)
-    for stream in (sys.__stdout__, sys.__stderr__):
-        if stream:
-            stream.flush()
+        with contextlib.suppress(OSError):  # the job must end even if nobody hears why
+            print("".join(traceback.format_exception(error, chain=False)), file=sys.__stderr__)
+    streams.flush()
     time.sleep(0.1)  # for mpiexec to pass that on
     MPI.COMM_WORLD.Abort(3)
 
 
 class MpiMailbox:
     def __init__(self, MPI: Any, spin: bool) -> None:
-        self._mpi, self._comm, self._spin = MPI, MPI.COMM_WORLD.Dup(), spin
+        self._comm = MPI.COMM_WORLD.Dup()
+        self._spin = spin
         self._status = MPI.Status()
         self._sending: list[Any] = []
 
     def put(self, dst: int, message: bytes) -> None:
+        if len(message) <= PIECE_BYTES:
+            self._send(dst, WHOLE, message)
+        else:
+            self._send(dst, LENGTH, len(message).to_bytes(8))
+            for piece in _pieces(message):
+                self._send(dst, PIECE, piece)
+
+    def _send(self, dst: int, tag: int, data: bytes | memoryview) -> None:
         # In synchronous mode, "done" means received, which `close` relies on.
-        self._sending.append(self._comm.Issend(message, dst))
+        self._sending.append(self._comm.Issend(data, dst, tag))
 
     def get(self, seconds: float) -> bytearray | None:
         began = time.monotonic()
@@ -97,6 +106,10 @@ class MpiMailbox:
                 time.sleep(min(waited / 8, 0.005))
         message = bytearray(self._status.Get_count())
         found.Recv(message)
+        if self._status.Get_tag() == LENGTH:
+            message = bytearray(int.from_bytes(message))
+            for piece in _pieces(message):  # one sender's messages arrive in order
+                self._comm.Recv(piece, self._status.Get_source(), PIECE)
         return message
 
     def close(self, patience: float) -> bool:
@@ -112,11 +125,27 @@ class MpiMailbox:
         return True
 
 
+def _pieces(message: bytes | bytearray) -> list[memoryview]:
+    view = memoryview(message)
+    return [view[start : start + PIECE_BYTES] for start in range(0, len(view), PIECE_BYTES)]
+
+
 def run(job: Job) -> list[Any]:
+    MPI, machine = _start()
+    _meet(None)  # before any other collective, since a process that has failed waits in this one
+    views = machine.allgather(os.environ.get("CUDA_VISIBLE_DEVICES"))
+    gpu, gpus_needed = launcher.choose_gpu(views, machine.rank)
+    _meet(_misfit(job, MPI.COMM_WORLD.size, gpus_needed))
+    # MPI moves mail only while we call it, so all must be delivered before NCCL's release blocks.
+    with RankRun(job, MPI.COMM_WORLD.rank, local_rank=gpu) as rank_run:
+        return _run_and_deliver(rank_run)
+
+
+def _run_and_deliver(rank_run: RankRun) -> list[Any]:
     from threadpoolctl import threadpool_limits
 
     MPI, machine = _start()
-    _meet(_misfit(job, MPI.COMM_WORLD.size, machine.size))
+    job = rank_run.job
     mailbox = MpiMailbox(MPI, spin=machine.size <= cores())
     # Ranks notice the timeout only while they wait. This is for one that never does.
     late = Ref3dError(f"timeout: rank {MPI.COMM_WORLD.rank} did not finish within {job.timeout} s")
@@ -125,7 +154,7 @@ def run(job: Job) -> list[Any]:
         alarm.start()
     try:
         with threadpool_limits(max(1, min(cores(), (os.cpu_count() or 1) // machine.size))):
-            results = mail.run_rank(job, MPI.COMM_WORLD.rank, mailbox, local_rank=machine.rank)
+            results = mail.run_and_report(rank_run, mailbox)
     except Ref3dError as error:
         if not mailbox.close(GRACE_SECONDS):
             time.sleep(0.5 * (getattr(error, "rank", 0) != MPI.COMM_WORLD.rank))  # one tells it
@@ -138,15 +167,19 @@ def run(job: Job) -> list[Any]:
     return results
 
 
-def _misfit(job: Job, processes: int, on_this_machine: int) -> Ref3dError | None:
+def _misfit(job: Job, processes: int, gpus_needed: int) -> Ref3dError | None:
+    if processes == 1 and launcher.started_several():
+        return UsageError(
+            "several processes were started, but MPI has not joined them, so each is alone; "
+            "give srun the --mpi=pmix or --mpi=pmi2 that your MPI needs, or use the mpiexec of "
+            "the MPI that mpi4py loads"
+        )
     if processes != job.world_size:
         return UsageError(
             f"this run needs {job.world_size} ranks, but MPI has started {processes}; "
             f"start it with `mpiexec -n {job.world_size} ...`, or change the layout"
         )
-    # A scheduler may show each process only its own GPU.
-    gpus = 1 if os.environ.get("CUDA_VISIBLE_DEVICES", ",").count(",") == 0 else on_this_machine
-    if job.backend == "nccl" and (why := gpu_problem(gpus, nccl=True)):
+    if job.backend == "nccl" and (why := gpu_problem(gpus_needed, nccl=True)):
         return UnavailableError(f"cannot use the nccl backend: {why}")
     return None
 
@@ -160,7 +193,10 @@ def _meet(own: Ref3dError | None) -> None:
 
 
 def is_first() -> bool:
-    return _start()[0].COMM_WORLD.rank == 0
+    world = _start()[0].COMM_WORLD
+    if world.size == 1:  # processes that MPI has failed to join are each its rank 0
+        return launcher.is_first()
+    return world.rank == 0
 
 
 @contextlib.contextmanager

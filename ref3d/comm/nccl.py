@@ -42,6 +42,7 @@ SUMMABLE = {
     "float64": "NCCL_FLOAT64",
 }
 WATCH_SECONDS = 0.2
+ABORT_SECONDS = 3  # after which a rank raises its error without waiting for the abort
 
 
 class Nccl(Staged):
@@ -60,7 +61,8 @@ class Nccl(Staged):
         self._error: CrashError | None = None
         self._closed, self._lock = threading.Event(), threading.Lock()
         watch = self._cuda.Device().id, _patience()
-        threading.Thread(target=self._watch, args=watch, daemon=True).start()
+        self._watchdog = threading.Thread(target=self._watch, args=watch, daemon=True)
+        self._watchdog.start()
 
     def connect(self, world: Link) -> Task[None]:
         """Make the communicator of all ranks, which carries every send and receive."""
@@ -179,11 +181,20 @@ class Nccl(Staged):
                 self._running.popleft()
             return self._running[0][0] if self._running else None
 
+    def is_busy(self) -> bool:
+        self._raise_failure()
+        with self._lock:  # the stream runs its calls in order, so the last speaks for all
+            return bool(self._running) and not self._running[-1][0].done
+
     # Failures
 
     def _watch(self, gpu: int, patience: float) -> None:
         """A failed operation never ends. Aborting it also frees a host that waits for the GPU."""
         self._cuda.Device(gpu).use()
+        self._error = self._wait_for_failure(patience)
+        self._abort_all()
+
+    def _wait_for_failure(self, patience: float) -> CrashError:
         watched, since = None, time.monotonic()
         while not self._closed.wait(WATCH_SECONDS):
             try:
@@ -192,20 +203,33 @@ class Nccl(Staged):
                         comm.check_async_error()
                 oldest = self._oldest()
             except RuntimeError as error:
-                return self._abort(f"NCCL failed: {error}; set NCCL_DEBUG=INFO to see why")
+                return CrashError(f"NCCL failed: {error}; set NCCL_DEBUG=INFO to see why")
             if oldest is None or oldest is not watched:
                 watched, since = oldest, time.monotonic()
             elif time.monotonic() - since > patience:
-                return self._abort(
+                return CrashError(
                     f"an NCCL operation has not finished in {patience:g} s, so a GPU or a link "
                     "is probably down; if it is only slow, raise REF3D_NCCL_TIMEOUT"
                 )
+        return CrashError("the rank has ended")
 
-    def _abort(self, reason: str) -> None:
-        self._error = self._error or CrashError(reason)
+    def _abort_all(self) -> None:
+        """An abort waits for the GPU, where another communicator's kernel may be the stuck one.
+
+        Inside one group, all of them are told to stop before any is waited for.
+        """
+        comms = self._take_communicators()
+        self._nccl.groupStart()
+        for comm in comms:
+            comm.abort()
+        self._nccl.groupEnd()
+
+    def _take_communicators(self) -> list[Any]:
+        """Ending one can block, so that is done outside the lock, by whoever has taken it."""
         with self._lock:
-            while self._comms:
-                self._comms.popitem()[1].abort()
+            comms = list(self._comms.values())
+            self._comms.clear()
+        return comms
 
     def _raise_failure(self) -> None:
         if self._error:
@@ -216,16 +240,11 @@ class Nccl(Staged):
         super().check()
 
     def close(self, failed: bool) -> None:
-        try:
-            if not failed:
-                self._stream.synchronize()
-                self.check()
-                with self._lock:
-                    while self._comms:
-                        self._comms.popitem()[1].destroy()
-        finally:
-            self._closed.set()
-            self._abort("the rank has ended")  # `destroy` would wait for ranks that never come
+        if not failed:  # or else `destroy` would wait for ranks that never come
+            for comm in reversed(self._take_communicators()):
+                comm.destroy()
+        self._closed.set()  # the watchdog aborts what is left
+        self._watchdog.join(ABORT_SECONDS)
 
 
 def _count_as_ring(link: Link, sent: int) -> None:

@@ -4,16 +4,35 @@ import contextlib
 import logging
 import sys
 import threading
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from contextvars import Context, ContextVar
-from typing import Any, TextIO
+from typing import Any, Protocol, TextIO
+
+from ref3d.comm import streams as own_streams
+
+
+def label_of(rank: int) -> str:
+    return f"[rank {rank}] "
+
+
+class RankStream(Protocol):
+    """Where a rank's standard output or error goes."""
+
+    label: str
+
+    def write(self, text: str) -> None:
+        """Pass on text whose lines need the label."""
+
+    def emit(self, text: str, /) -> object:
+        """Pass on text as it is."""
 
 
 class LabelledLines:
-    """Collects one rank's text, and passes it on in whole lines."""
+    """Collects one writer's text, and passes it on in whole lines."""
 
-    def __init__(self, rank: int, emit: Callable[[str], object]) -> None:
-        self.label, self.emit = f"[rank {rank}] ", emit
+    def __init__(self, label: str, emit: Callable[[str], object]) -> None:
+        self.label = label
+        self._emit = emit
         self._unfinished = ""
 
     def write(self, text: str) -> None:
@@ -21,12 +40,21 @@ class LabelledLines:
         if lines:
             self.emit("".join(f"{self.label}{line}\n" for line in lines))
 
+    def emit(self, text: str) -> None:
+        self._emit(text)
+
     def close(self) -> None:
         if self._unfinished:
             self.write("\n")
 
 
-_rank_streams: ContextVar[dict[str, LabelledLines] | None] = ContextVar("streams", default=None)
+_rank_streams: ContextVar[Mapping[str, RankStream] | None] = ContextVar("streams", default=None)
+_process_streams: dict[str, RankStream] = {}
+
+
+def _current_streams() -> Mapping[str, RankStream]:
+    """Those of this thread's rank, or else this process's. Outside any rank there are none."""
+    return _rank_streams.get() or _process_streams
 
 
 class _Switch:
@@ -37,8 +65,8 @@ class _Switch:
         self.original: TextIO = getattr(sys, name)
 
     def write(self, text: str) -> int:
-        streams = _rank_streams.get()
-        if streams is None:
+        streams = _current_streams()
+        if not streams:
             return self.original.write(text)
         # A debugger's prompt ends no line, and a log record has its label already.
         if sys._getframe(1).f_globals.get("__name__") in ("cmd", "pdb", "logging"):
@@ -81,7 +109,7 @@ def _install() -> None:
 
     def make_labelled_record(*args: Any, **kwargs: Any) -> logging.LogRecord:
         record = make_record(*args, **kwargs)
-        if streams := _rank_streams.get():
+        if streams := _current_streams():
             record.msg = streams["stderr"].label + str(record.msg)
         return record
 
@@ -98,8 +126,8 @@ def _install() -> None:
 def as_rank(rank: int, emit: Callable[[str, str], object]) -> Iterator[None]:
     """Pass this thread's lines to `emit(stream name, text)`."""
     streams = {
-        "stdout": LabelledLines(rank, lambda text: emit("stdout", text)),
-        "stderr": LabelledLines(rank, lambda text: emit("stderr", text)),
+        "stdout": LabelledLines(label_of(rank), lambda text: emit("stdout", text)),
+        "stderr": LabelledLines(label_of(rank), lambda text: emit("stderr", text)),
     }
     token = _rank_streams.set(streams)
     try:
@@ -110,11 +138,21 @@ def as_rank(rank: int, emit: Callable[[str, str], object]) -> Iterator[None]:
             stream.close()
 
 
+@contextlib.contextmanager
+def as_process_of_rank(streams: Mapping[str, RankStream]) -> Iterator[None]:
+    """Divert what any thread writes, in this process and in those that it forks."""
+    _process_streams.update(streams)
+    try:
+        yield
+    finally:
+        _process_streams.clear()
+
+
 def show(name: str, text: str) -> None:
     """Write labelled lines to this process's own stream."""
     token = _rank_streams.set(None)
     try:
-        print(text, end="", file=getattr(sys, name), flush=True)
+        own_streams.write(name, text)
     finally:
         _rank_streams.reset(token)
 

@@ -9,6 +9,8 @@ import mmap
 import os
 import pickle
 import sys
+from collections.abc import Callable
+from dataclasses import dataclass, field, replace
 from multiprocessing.connection import Connection
 from types import CodeType, FunctionType, ModuleType
 from typing import Any
@@ -17,6 +19,7 @@ import cloudpickle
 import numpy as np
 
 from ref3d.arrays import as_dtype
+from ref3d.comm.communicator import Communicator
 from ref3d.comm.job import UNPACKING, Job
 from ref3d.errors import UsageTypeError
 
@@ -27,11 +30,12 @@ class Parcel:
     """Large read-only arrays travel outside the pickle, and the ranks share one copy of them."""
 
     def __init__(self, job: Job) -> None:
+        self._job = job
         self._read_only: list[memoryview] = []
         file = io.BytesIO()
         pickler = _Pickler(file, protocol=5, buffer_callback=self._goes_inside)
         try:
-            pickler.dump(job)
+            pickler.dump((job.fn, job.args))
         except Exception as error:
             raise UsageTypeError(
                 f"cannot pickle {job.describe()} and its arguments to send them to the ranks: "
@@ -53,43 +57,66 @@ class Parcel:
         levels = {each.name: each.level for each in loggers if isinstance(each, logging.Logger)}
         # Notebook cells have no file, and tracebacks should still show their lines.
         sources = {name: e for name, e in list(linecache.cache.items()) if len(e) == 4 and not e[1]}
-        channel.send(
-            (
-                levels,
-                sources,
-                np.random.get_state(),
-                sys.argv,
-                self._pickled,
-                list(map(len, self._read_only)),
-            )
-        )
+        channel.send((levels, sources, np.random.get_state(), sys.argv))
+        program = _SealedProgram(self._job.describe(), self._pickled)
+        sealed = replace(self._job, fn=program, args=())
+        sizes = [len(view) for view in self._read_only]
+        channel.send((sealed, sizes, "cupy" in sys.modules))
         for view in self._read_only:
             for start in range(0, len(view), CHUNK):
                 channel.send_bytes(view[start : start + CHUNK])
 
 
 def receive(channel: Connection) -> Job:
-    levels, sources, random_state, sys.argv, pickled, sizes = channel.recv()
+    levels, sources, random_state, sys.argv = channel.recv()
     np.random.set_state(random_state)
     for name, level in levels.items():
         logging.getLogger(name).setLevel(level)
     linecache.cache.update(sources)
-    shared = [memoryview(mmap.mmap(-1, size)) for size in sizes]
-    for view in shared:
-        for start in range(0, len(view), CHUNK):
+
+    sealed, sizes, caller_has_cupy = channel.recv()
+    program: _SealedProgram = sealed.fn
+    for size in sizes:
+        view = memoryview(mmap.mmap(-1, size))
+        for start in range(0, size, CHUNK):
             channel.recv_bytes_into(view[start:])
-    if b"bfloat16" in pickled:
+        program.buffers.append(view.toreadonly())
+    if b"bfloat16" in program.pickled:
         as_dtype("bfloat16")  # slow to load, so do it once rather than in every rank
-    os.environ[UNPACKING] = "1"
-    try:
-        return pickle.loads(pickled, buffers=[view.toreadonly() for view in shared])
-    except Exception as error:
-        raise UsageTypeError(
-            f"the ranks cannot unpickle the function and its arguments ({error}); what they "
-            "refer to must be importable, or be defined in the launching script"
-        ) from None
-    finally:
-        del os.environ[UNPACKING]
+    if caller_has_cupy:
+        # Unpickling a CuPy array, or importing a module that makes one, starts CUDA, and a process
+        # that is forked after that cannot use it. So each rank opens the program for itself.
+        return sealed
+    fn, args = program.open()  # once for all ranks, with the imports that it takes
+    return replace(sealed, fn=fn, args=args)
+
+
+@dataclass
+class _SealedProgram:
+    """A function and its arguments, still pickled. It can stand in for them in a `Job`."""
+
+    description: str
+    pickled: bytes
+    buffers: list[memoryview] = field(default_factory=list)
+
+    def __str__(self) -> str:
+        return self.description
+
+    def __call__(self, comm: Communicator) -> Any:
+        fn, args = self.open()  # the rank has chosen its GPU by now, so arrays arrive there
+        return fn(comm, *args)
+
+    def open(self) -> tuple[Callable[..., Any], tuple[Any, ...]]:
+        os.environ[UNPACKING] = "1"
+        try:
+            return pickle.loads(self.pickled, buffers=self.buffers)
+        except Exception as error:
+            raise UsageTypeError(
+                f"the ranks cannot unpickle the function and its arguments ({error}); what they "
+                "refer to must be importable, or be defined in the launching script"
+            ) from None
+        finally:
+            del os.environ[UNPACKING]
 
 
 class _Pickler(cloudpickle.Pickler):  # type: ignore[misc]

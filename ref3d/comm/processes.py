@@ -15,7 +15,7 @@ from collections.abc import Iterator
 from multiprocessing.connection import Connection
 from typing import Any
 
-from ref3d.comm import lifetime, output
+from ref3d.comm import lifetime, output, streams
 from ref3d.comm.job import Job, unpack_error
 from ref3d.comm.parcel import Parcel
 from ref3d.errors import CrashError
@@ -47,6 +47,7 @@ def _running_host(ranks: int) -> Iterator[Connection]:
     """The channel to a new host, which has ended with all its ranks when the block is left."""
     path = [os.path.abspath(entry) for entry in sys.path if isinstance(entry, str)]
     boot = f"import sys; sys.path[:] = {path!r}; from ref3d.comm.host import main; main()"
+    streams.reserve_descriptors()
     with contextlib.ExitStack() as cleanup:
         lifeline = os.pipe()
         for end in lifeline:
@@ -59,6 +60,8 @@ def _running_host(ranks: int) -> Iterator[Connection]:
             host = subprocess.Popen(
                 [sys.executable, "-c", boot, *map(str, inherited)],
                 stdin=subprocess.DEVNULL,
+                stdout=streams.for_child(streams.STDOUT),
+                stderr=streams.for_child(streams.STDERR),
                 pass_fds=inherited,
                 env=_environment(ranks),
             )

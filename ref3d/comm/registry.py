@@ -7,6 +7,7 @@ from dataclasses import dataclass
 from importlib import import_module
 from typing import Any
 
+from ref3d.comm import launcher
 from ref3d.comm.devices import gpu_problem
 from ref3d.comm.job import Job
 from ref3d.errors import UnavailableError, UsageError, check_choice
@@ -33,7 +34,7 @@ def _module(name: str) -> Any:
 
 
 def uses_mpi(backend: str) -> bool:
-    return backend == "mpi" or (backend == "nccl" and _module("mpi").started_by_mpiexec())
+    return backend == "mpi" or (backend == "nccl" and launcher.expects_mpi())
 
 
 def writes_files(backend: str) -> bool:

@@ -19,6 +19,7 @@ from ref3d.comm.deadlock import find_deadlock, timed_out
 from ref3d.comm.devices import Device
 from ref3d.comm.endpoint import Endpoint
 from ref3d.comm.job import Job
+from ref3d.comm.rank import RankRun
 from ref3d.comm.transport import SENT, Matcher, Request, Tag, Transport, Wait
 from ref3d.errors import Ref3dError, UsageError
 
@@ -130,8 +131,10 @@ def run(job: Job) -> list[Any]:
     def rank_main(rank: int) -> None:
         try:
             turns.await_turn(rank)
-            with output.as_rank(rank, output.show):
-                results[rank] = job.run_over(turns.transports[rank], rank)
+            # These ranks never use NCCL, so none of this can wait for another rank's GPU.
+            with output.as_rank(rank, output.show), RankRun(job, rank, rank) as run:
+                results[rank] = run.call(turns.transports[rank])
+                run.wait_for_device()
             with turns.changing:
                 turns.returned.add(rank)
                 turns.hand_over()

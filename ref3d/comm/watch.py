@@ -11,6 +11,7 @@ from typing import IO, Any, TypeAlias
 
 from ref3d.comm.deadlock import find_deadlock, timed_out, whereabouts
 from ref3d.comm.job import Job, pack_error
+from ref3d.comm.prints import PrintRelay
 from ref3d.comm.shm import Inbox, sleepers
 from ref3d.errors import RankError, Ref3dError
 
@@ -36,33 +37,34 @@ class Watch:
         self,
         job: Job,
         caller: Upstream,
+        prints: PrintRelay,
         ranks: dict[Connection, multiprocessing.Process],
         inboxes: list[Inbox],
         crashes: IO[str],
     ) -> None:
         self.job, self.caller, self.inboxes, self.crashes = job, caller, inboxes, crashes
+        self.prints = prints
         self.processes = list(ranks.values())
         self.listening = {reader: rank for rank, reader in enumerate(ranks)}
-        self.returned: set[int] = set()
+        self.returned: set[int] = set()  # these make no more calls, but may wait for their GPU
+        self.finished: set[int] = set()  # these have sent their result too
 
     def run(self) -> Failure | None:
         """Return when every rank has, or at the first failure. EOFError: the caller has gone."""
         began = looked = time.monotonic()
+        print_pipe = self.prints.pipe.fileno()
         failure = None
         while self.listening and not failure:
-            for reader in wait([self.caller.connection, *self.listening], WATCH_SECONDS):
-                if reader not in self.listening:
+            sources: list[Any] = [self.caller.connection, print_pipe, *self.listening]
+            for reader in wait(sources, WATCH_SECONDS):
+                if reader is self.caller.connection:
                     raise EOFError
-                failure = failure or self._read(reader)
+                if reader == print_pipe:
+                    self.prints.pass_on()
+                else:
+                    failure = failure or self._read(reader)
             if (now := time.monotonic()) - looked >= WATCH_SECONDS and not failure:
                 looked, failure = now, self._look(now - began)
-        if failure:  # what the others have printed may explain it
-            for process in self.processes:
-                process.kill()
-            for reader in self.listening:
-                with contextlib.suppress(EOFError, OSError):
-                    while reader.poll() and (message := reader.recv())[0] == "print":
-                        self.caller.send(*message)
         return failure
 
     def _read(self, reader: Any) -> Failure | None:
@@ -72,9 +74,11 @@ class Watch:
             return self._death(self.listening[reader])
         if message[0] == "error":
             return message[1]
-        self.caller.send(*message)
-        if message[0] == "result":
-            self.returned.add(self.listening.pop(reader))
+        if message[0] == "returned":
+            self.returned.add(self.listening[reader])
+        else:
+            self.caller.send(*message)
+            self.finished.add(self.listening.pop(reader))
         return None
 
     def _look(self, elapsed: float) -> Failure | None:
@@ -85,7 +89,7 @@ class Watch:
         job, asleep = self.job, sleepers(self.inboxes)
         error: Ref3dError | None = find_deadlock(asleep, self.returned)
         if not error and self.listening and job.timeout is not None and elapsed > job.timeout:
-            error = timed_out(job.timeout, job.world_size, asleep, self.returned)
+            error = timed_out(job.timeout, job.world_size, asleep, self.finished)
         return pack_error(error) if error else None
 
     def _death(self, rank: int) -> Failure:

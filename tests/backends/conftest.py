@@ -19,6 +19,7 @@ def standin(monkeypatch, tmp_path):
         monkeypatch.delitem(sys.modules, name)
     monkeypatch.syspath_prepend(STANDIN)
     monkeypatch.setenv("PYTHONPATH", str(STANDIN))
+    monkeypatch.delenv("CUDA_VISIBLE_DEVICES", raising=False)
     monkeypatch.setenv("STANDIN_DIR", str(tmp_path))
     yield
     for name in cupy_modules():

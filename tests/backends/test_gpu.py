@@ -2,7 +2,6 @@
 
 import json
 import sys
-import time
 from dataclasses import replace
 
 import numpy as np
@@ -134,27 +133,6 @@ def test_larger_arrays_take_no_more_kernels(standin):
     [small] = counts_of_a_step(DROPPING, Layout(bucket_bytes=2**30), rows=2)
     large = replace(DROPPING, width=96, seq_len=150)
     assert counts_of_a_step(large, Layout(bucket_bytes=2**30), rows=6) == [small]
-
-
-@pytest.mark.parametrize(
-    ("fault", "message"),
-    [("async_error", "NCCL failed: .*network error"), ("hang", "has not finished in 0.3 s")],
-)
-def test_a_failed_or_stuck_operation_aborts_the_communicators(
-    standin, monkeypatch, capsys, fault, message
-):
-    def program(comm):
-        from cupy import _gpu
-
-        _gpu.faults[fault] = comm.rank == 1
-        comm.all_reduce(comm.xp.ones(2))
-        while comm.rank == 1 and not _gpu.counts["abort"]:  # as if waiting for the GPU
-            time.sleep(0.01)
-        comm.all_reduce(comm.xp.ones(2))
-
-    monkeypatch.setenv("REF3D_NCCL_TIMEOUT", "0.3")
-    with pytest.raises(RankError, match=f"rank 1 raised CrashError: .*{message}"):
-        ref3d.launch(program, 2, backend="nccl", timeout=30)
 
 
 def test_an_order_that_would_hang_the_gpus_is_a_deadlock_error(standin):

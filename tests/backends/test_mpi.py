@@ -1,7 +1,11 @@
-"""The mpi backend, under a real mpiexec. These need the extra `mpi` and an MPI, such as mpich."""
+"""The mpi backend, under a real mpiexec. These need the extra `mpi` and an MPI, such as mpich.
+
+REF3D_MPIEXEC names another MPI's mpiexec, and MPI4PY_LIBMPI then names that MPI's library.
+"""
 
 import json
 import os
+import re
 import shutil
 import subprocess
 import sys
@@ -10,7 +14,21 @@ import textwrap
 import pytest
 from support import ROOT, eventually, is_running, python
 
-MPIEXEC = shutil.which("mpiexec", path=os.path.dirname(sys.executable)) or shutil.which("mpiexec")
+MPIEXEC = (
+    os.environ.get("REF3D_MPIEXEC")
+    or shutil.which("mpiexec", path=os.path.dirname(sys.executable))
+    or shutil.which("mpiexec")
+)
+# Each MPI ignores the other's settings. Open MPI must be allowed more ranks than cores, and root.
+SETTINGS = {
+    "HYDRA_IFACE": "lo" if sys.platform == "linux" else "lo0",
+    "OMPI_ALLOW_RUN_AS_ROOT": "1",
+    "OMPI_ALLOW_RUN_AS_ROOT_CONFIRM": "1",
+    "OMPI_MCA_rmaps_base_oversubscribe": "1",
+    "PRTE_MCA_rmaps_default_mapping_policy": ":oversubscribe",
+    "OMPI_MCA_pml": "ob1",
+    "OMPI_MCA_btl": "self,vader",
+}
 SMALL = "--layers 2 --heads 3 --width 12 --seq-len 8 --batch-size 256 --steps 3 --sample 3"
 
 pytestmark = pytest.mark.mpi
@@ -18,7 +36,7 @@ pytestmark = pytest.mark.mpi
 
 def mpiexec(ranks, *args, cwd=None):
     command = [MPIEXEC, "-n", str(ranks), sys.executable, *map(str, args)]
-    environment = os.environ | {"HYDRA_IFACE": "lo"} if sys.platform == "linux" else None
+    environment = os.environ | SETTINGS
     return subprocess.run(
         command, capture_output=True, text=True, timeout=180, cwd=cwd, env=environment
     )
@@ -26,6 +44,12 @@ def mpiexec(ranks, *args, cwd=None):
 
 def script(ranks, source):
     return mpiexec(ranks, "-c", "import os, time, numpy as np, ref3d\n" + textwrap.dedent(source))
+
+
+def without_notices(stderr):
+    """Open MPI adds a notice between rules when a process fails, and sometimes a line of log."""
+    stderr = re.sub(r"(?ms)^-{70,}\n.*?^-{70,}\n", "", stderr)
+    return re.sub(r"(?m)^\[\S+:\d+\] PMIX ERROR.*\n", "", stderr)
 
 
 def test_it_conforms():
@@ -89,7 +113,8 @@ def test_a_failing_rank_ends_the_job_with_its_traceback(others):
 def test_an_exception_between_launches_ends_the_job_too():
     result = script(2, """
         ref3d.launch(lambda comm: None, 2, backend="mpi")
-        assert os.environ["PMI_RANK"] == "0", "only here"
+        from mpi4py import MPI
+        assert MPI.COMM_WORLD.rank == 0, "only here"
         ref3d.launch(lambda comm: None, 2, backend="mpi")
     """)  # fmt: skip
     assert result.returncode != 0
@@ -101,7 +126,7 @@ def test_a_slow_rank_is_not_accused_and_the_timeout_holds():
         def slow(comm, seconds):
             time.sleep(seconds * (comm.rank == 2))
             return int(comm.all_reduce(1))
-        print(ref3d.launch(slow, 3, args=(1.5,), backend="mpi"), end="", flush=True)
+        print(ref3d.launch(slow, 3, args=(1.5,), backend="mpi"), flush=True)
         ref3d.launch(slow, 3, args=(600,), backend="mpi", timeout=1)
     """)  # fmt: skip
     assert result.stdout.count("[3, 3, 3]") == 3
@@ -119,5 +144,137 @@ def test_a_slow_rank_is_not_accused_and_the_timeout_holds():
 )
 def test_a_mistake_exits_2_with_one_message(flags, message):
     result = mpiexec(2, *f"-m ref3d train --backend mpi {flags}".split())
-    assert (result.returncode, result.stderr.count("\n")) == (2, 1)
+    assert (result.returncode, without_notices(result.stderr).count("\n")) == (2, 1)
     assert message in result.stderr
+
+
+def test_without_the_mpi_backend_the_command_refuses_to_run_as_several_jobs(tmp_path):
+    result = mpiexec(4, *f"-m ref3d train {SMALL} --dp 4 --metrics m".split(), cwd=tmp_path)
+    assert (result.returncode, without_notices(result.stderr).count("\n")) == (2, 1)
+    assert "mpiexec has started 4 processes" in result.stderr
+    assert not list(tmp_path.iterdir())
+
+
+def test_a_single_process_may_fork_its_own_ranks():
+    result = mpiexec(1, *f"-m ref3d train {SMALL} --dp 2".split())
+    assert result.returncode == 0, result.stderr
+
+
+def test_each_mpi_process_may_launch_on_shm():
+    result = script(2, """
+        ref3d.launch(lambda comm: None, 2, backend="mpi")
+        print(ref3d.launch(lambda comm: int(comm.all_reduce(1)), 3), end="")
+    """)  # fmt: skip
+    assert result.stdout == "[3, 3, 3]" * 2, result.stderr
+
+
+def test_long_messages_go_in_pieces_and_keep_their_order():
+    result = script(3, """
+        from ref3d.comm import mpi
+        mpi.PIECE_BYTES = 100
+
+        class Limited:
+            "An MPI that refuses long messages, as Open MPI does from 2 GiB."
+            def __init__(self, comm):
+                self.comm = comm
+            def __getattr__(self, name):
+                return getattr(self.comm, name)
+            def Issend(self, data, *where):
+                assert len(data) <= 100
+                return self.comm.Issend(data, *where)
+
+        MPI, _ = mpi._start()
+        mailbox = mpi.MpiMailbox(MPI, spin=False)
+        mailbox._comm = Limited(mailbox._comm)
+
+        def mail_of(rank):
+            random = np.random.default_rng(rank)
+            return [bytes([rank]) + random.bytes(n - 1) for n in (101, 1, 100, 200, 8, 1234)]
+
+        for dst in range(3):
+            for message in mail_of(MPI.COMM_WORLD.rank):
+                mailbox.put(dst, message)
+        arrived = [mailbox.get(30) for _ in range(18)]
+        for src in range(3):
+            assert [message for message in arrived if message[0] == src] == mail_of(src)
+        print(mailbox.close(30), end="")
+    """)  # fmt: skip
+    assert result.stdout == "True" * 3, result.stderr
+
+
+def test_a_message_of_over_2_gib_arrives_whole():
+    result = script(2, """
+        from ref3d.comm import mpi
+        MPI, _ = mpi._start()
+        mailbox = mpi.MpiMailbox(MPI, spin=False)
+        marked = [0, 2**30 - 1, 2**30, 2**31 - 1, 2**31, 2**31 + 4]
+        if MPI.COMM_WORLD.rank == 0:
+            message = np.zeros(2**31 + 5, np.uint8)  # pages that are never written take no memory
+            message[marked] = [1, 2, 3, 4, 5, 6]
+            mailbox.put(1, message.data)
+            mailbox.get(120)
+        else:
+            message = np.frombuffer(mailbox.get(120), np.uint8)
+            print(message.size, np.count_nonzero(message), message[marked])
+            mailbox.put(0, b"received")
+        mailbox.close(30)
+    """)  # fmt: skip
+    assert result.stdout == f"{2**31 + 5} 6 [1 2 3 4 5 6]\n", result.stderr
+
+
+@pytest.mark.parametrize("early", [0, 1])
+@pytest.mark.parametrize("stuck", [False, True])
+def test_on_nccl_a_rank_that_returns_early_is_named(standin, early, stuck):
+    result = script(2, f"""
+        from cupy import _gpu
+        def program(comm):
+            _gpu.faults["hang"] = {stuck}
+            comm.all_reduce(comm.xp.ones(2))
+            if comm.rank != {early}:
+                comm.barrier()
+        ref3d.launch(program, 2, backend="nccl", timeout=20)
+    """)  # fmt: skip
+    assert result.stderr.count(f"rank {early}: has already returned") == 1
+
+
+def test_on_nccl_an_exception_is_raised_everywhere_even_if_no_abort_ever_ends(standin):
+    result = script(2, """
+        from cupy import _gpu
+        _gpu.faults["endless_abort"] = True
+        try:
+            ref3d.launch(lambda c: 1 / 0 if c.rank else c.barrier(), 2, backend="nccl", timeout=20)
+        except ref3d.RankError as error:
+            print(type(error.__cause__).__name__, end="")
+    """)  # fmt: skip
+    assert result.stdout == "ZeroDivisionError" * 2, result.stderr
+
+
+def test_under_srun_a_rank_takes_the_gpu_of_its_local_id_or_one_of_its_own(standin):
+    """MPI is started for real. Then the environment is changed to what srun would have given."""
+    result = script(3, """
+        from mpi4py import MPI
+        from cupy import _gpu
+        rank = MPI.COMM_WORLD.rank
+        for name in ("MPI_LOCALRANKID", "OMPI_COMM_WORLD_RANK", "PMI_RANK", "PMIX_RANK"):
+            os.environ.pop(name, None)
+        os.environ.update(SLURM_STEP_ID="0", SLURM_NTASKS="3")
+        os.environ.update(SLURM_PROCID=str(rank), SLURM_LOCALID=str(2 - rank))
+
+        def gpus():
+            return ref3d.launch(lambda c: _gpu.visible()[_gpu.device()], 3, backend="nccl")
+
+        found = [gpus()]
+        os.environ["CUDA_VISIBLE_DEVICES"] = ["4,5", "6,7", "8,9"][rank]
+        found.append(gpus())
+        if rank == 0:
+            print(found)
+    """)  # fmt: skip
+    assert result.stdout == "[['2', '1', '0'], ['4', '6', '8']]\n", result.stderr
+
+
+def test_processes_that_mpi_has_not_joined_are_told_so():
+    srun = {"SLURM_STEP_ID": "0", "SLURM_PROCID": "0", "SLURM_NTASKS": "2"}
+    command = f"-m ref3d train {SMALL} --backend mpi"
+    result = python(*command.split(), env=os.environ | SETTINGS | srun)
+    assert result.returncode == 2
+    assert "MPI has not joined them" in result.stderr

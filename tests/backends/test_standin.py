@@ -1,5 +1,7 @@
 """The stand-in is evidence only as far as it is strict."""
 
+import multiprocessing
+
 import numpy as np
 import pytest
 
@@ -109,3 +111,24 @@ def test_it_finds_a_missing_event_and_an_input_that_is_freed_too_soon(name, faul
     assert ref3d.launch(program, 2, args=(False,), backend="nccl") == [3, 3]
     with pytest.raises(RankError, match="race"):
         ref3d.launch(program, 2, args=(True,), backend="nccl")
+
+
+def test_a_process_that_is_forked_after_the_gpus_first_use_cannot_use_it():
+    def program(comm):
+        child = multiprocessing.Process(target=comm.xp.ones, args=(1,))
+        child.start()
+        child.join()
+        return child.exitcode
+
+    assert ref3d.launch(program, 1, device="cuda") == [1]
+
+
+def test_its_destroy_waits_for_every_rank(monkeypatch):
+    def program(comm):
+        if comm.rank == 0:
+            comm._endpoint.device._world.destroy()
+        comm.barrier()
+
+    monkeypatch.setenv("STANDIN_WAIT", "1")
+    with pytest.raises(RankError, match="would hang"):
+        ref3d.launch(program, 2, backend="nccl")

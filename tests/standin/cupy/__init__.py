@@ -8,6 +8,7 @@ what CuPy refuses or gets silently wrong:
 - Index arrays must be in range: CuPy would wrap them round.
 - No arithmetic is done on bfloat16 matrices, and no `add.at` on bfloat16.
 - Memory that two streams use without an event in between is an error. See _gpu.py.
+- A process that was forked after its parent had used the GPU cannot use it.
 """
 
 import operator
@@ -38,6 +39,7 @@ class ndarray:
     size = property(lambda self: self._values.size)
     itemsize = property(lambda self: self._values.itemsize)
     nbytes = property(lambda self: self._values.nbytes)
+    device = property(lambda self: cuda.Device(self._memory.device))
     T = property(lambda self: self._view(self._values.T))
     mT = property(lambda self: self._view(self._values.mT))
 
@@ -246,7 +248,9 @@ def array(obj, dtype=None):
 
 
 def asarray(a, dtype=None):
-    return a.astype(dtype or a.dtype, copy=False) if isinstance(a, ndarray) else array(a, dtype)
+    if isinstance(a, ndarray) and a.device.id == _gpu.device():
+        return a.astype(dtype or a.dtype, copy=False)
+    return array(a, dtype)
 
 
 def empty(shape, dtype=float):

@@ -7,21 +7,45 @@ still be writing, or freeing memory that it may still be reading, is then an err
 
 import os
 import threading
+import time
 import weakref
 from collections import Counter
 
 counts = Counter()
-faults = {}  # tests switch on "hang" or "async_error" here
+faults = {}  # tests switch on "hang", "async_error" or "endless_abort" here
 violations = []  # found while memory was being freed, where nothing can be raised
 
 finished = Counter()  # each stream's work that the host knows to be over
 allocations = weakref.WeakSet()
 current = threading.local()
+communicators = set()  # those that are neither destroyed nor aborted
+_first_user = []  # the process that has started CUDA
 
 
-def gpus():
-    """STANDIN_GPUS=0 stands for a machine with no driver."""
-    return int(os.environ.get("STANDIN_GPUS", "16"))
+def visible():
+    """The machine's GPUs that this process sees. STANDIN_GPUS=0 stands for having no driver."""
+    present = [str(number) for number in range(int(os.environ.get("STANDIN_GPUS", "16")))]
+    if "CUDA_VISIBLE_DEVICES" not in os.environ:
+        return present
+    return [gpu for gpu in os.environ["CUDA_VISIBLE_DEVICES"].split(",") if gpu in present]
+
+
+def start():
+    """Any use of the GPU starts CUDA, which a process that is forked afterwards cannot use."""
+    if not _first_user:
+        _first_user.append(os.getpid())
+    if _first_user != [os.getpid()]:
+        raise RuntimeError("cudaErrorInitializationError: CUDA was started before a fork")
+
+
+def wait_for_kernels():
+    """A hung kernel may be any communicator's, so it ends only when all of them are aborted."""
+    while faults.get("hang") and communicators:
+        time.sleep(0.01)
+
+
+def device():
+    return getattr(current, "device", 0)
 
 
 class Timeline:
@@ -43,6 +67,8 @@ class Memory:
     """One allocation. CuPy's pool will hand it out again to the stream that it was made on."""
 
     def __init__(self, values):
+        start()
+        self.device = device()
         self.values, self.start = values, values.ctypes.data
         self.home, self.written, self.reads = timeline(), None, {}
         self.write(None)

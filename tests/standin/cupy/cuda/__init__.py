@@ -18,7 +18,7 @@ class MemoryPointer:
 
 class Device:
     def __init__(self, device=None):
-        self._id = getattr(_gpu.current, "device", 0) if device is None else device
+        self._id = _gpu.device() if device is None else device
 
     id = property(lambda self: self._id)
 
@@ -64,6 +64,7 @@ class Stream:
 
     def synchronize(self):
         _gpu.counts["sync"] += 1
+        _gpu.wait_for_kernels()
         _gpu.finished |= self._timeline.clock
 
 

@@ -4,10 +4,14 @@ It takes raw pointers and counts, and checks them against the allocations. A gro
 outside one, does not return until every operation in it has met its partner. So sends are never
 buffered, and all ranks must issue their operations in one order, across communicators too. Where
 the real NCCL would hang or corrupt memory, this raises.
+
+`destroy` waits for every rank of its communicator. An abort waits for the GPU's kernels, those of
+other communicators too, and inside a group it does so at the group's end.
 """
 
 import os
 import pickle
+import threading
 import time
 import uuid
 from collections import Counter
@@ -24,7 +28,14 @@ NCCL_INT8, NCCL_UINT8, NCCL_INT32, NCCL_UINT32, NCCL_INT64, NCCL_UINT64 = range(
 NCCL_FLOAT16, NCCL_FLOAT32, NCCL_FLOAT64, NCCL_BFLOAT16 = range(6, 10)
 
 _DTYPES = ["i1", "u1", "i4", "u4", "i8", "u8", "f2", "f4", "f8", "bfloat16"]
-_open = []  # for each groupStart, the operations since
+
+
+class _Groups(threading.local):
+    def __init__(self):
+        self.open = []  # for each of this thread's groupStarts, the operations since
+
+
+_groups = _Groups()
 
 
 class NcclError(RuntimeError):
@@ -38,17 +49,17 @@ def get_unique_id():
 
 
 def groupStart():
-    _open.append([])
+    _groups.open.append([])
 
 
 def groupEnd():
-    _issue(*_open.pop())
+    _issue(*_groups.open.pop())
 
 
 def _issue(*operations):
     """Each operation is a generator that yields while it waits."""
-    if _open:
-        return _open[-1].extend(operations)
+    if _groups.open:
+        return _groups.open[-1].extend(operations)
     pending, deadline = operations, time.monotonic() + float(os.environ.get("STANDIN_WAIT", "60"))
     while pending := [each for each in pending if next(each, False)]:
         if time.monotonic() > deadline:
@@ -73,9 +84,10 @@ class NcclCommunicator:
         self._size, self._rank, self._counts = ndev, rank, Counter()
         self._prefix = Path(os.environ["STANDIN_DIR"]) / commId.rstrip(b"\0").decode()
         self._alive, gpus = True, []
-        _issue(self._meet(("init", ndev), cuda.Device().id, gpus.extend))
+        _issue(self._meet(("init", ndev), _gpu.visible()[_gpu.device()], gpus.extend))
         if len(set(gpus)) < ndev:
             raise NcclError(5, "Duplicate GPU detected")
+        _gpu.communicators.add(self)
 
     def _path(self, lane, src, dst, end):
         """Operations between two ranks match in the order in which they were issued."""
@@ -151,11 +163,23 @@ class NcclCommunicator:
             raise NcclError(6, "remote process exited or there was a network error")
 
     def abort(self):
-        self._alive = False
-        _gpu.counts["abort"] += 1
+        def operation():
+            _gpu.wait_for_kernels()
+            while _gpu.faults.get("endless_abort"):
+                yield True
+            _gpu.counts["abort"] += 1
+
+        self._end()
+        _issue(operation())
 
     def destroy(self):
+        if self._alive:
+            _issue(self._meet(("destroy",), None, lambda everyone: None))
+            self._end()
+
+    def _end(self):
         self._alive = False
+        _gpu.communicators.discard(self)
 
 
 def _put(path, call, values):

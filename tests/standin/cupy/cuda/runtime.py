@@ -7,6 +7,7 @@ class CUDARuntimeError(RuntimeError):
 
 
 def getDeviceCount():
-    if not _gpu.gpus():
+    _gpu.start()
+    if not _gpu.visible():
         raise CUDARuntimeError(35)
-    return _gpu.gpus()
+    return len(_gpu.visible())

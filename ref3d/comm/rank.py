@@ -1,0 +1,98 @@
+"""One rank's run, in the order that lets a failure explain itself.
+
+    with RankRun(job, rank, local_rank) as run:
+        result = run.call(transport)
+        ...                             # report that the function has returned
+        run.wait_for_device()
+        ...                             # report the result, or the error of either step
+
+Waiting for a GPU and releasing NCCL's communicators can both block on other ranks, which may in
+turn be waiting for this one. So a rank says what has happened to it before it does either.
+"""
+
+import time
+import traceback
+from collections.abc import Callable
+from typing import Any, Self
+
+from ref3d.comm.communicator import Communicator
+from ref3d.comm.devices import Device, Staged
+from ref3d.comm.endpoint import Endpoint
+from ref3d.comm.job import Job
+from ref3d.comm.nccl import Nccl
+from ref3d.comm.streams import ClosedOutputError
+from ref3d.comm.transport import Transport
+from ref3d.errors import MismatchError, RankError, Ref3dError
+from ref3d.trace.file import RankTrace
+from ref3d.trace.recorder import Recorder
+
+POLL_SECONDS = 0.005
+
+
+class RankRun:
+    """Whatever the rank raises comes out as a `Ref3dError`. `local_rank` chooses its GPU."""
+
+    def __init__(self, job: Job, rank: int, local_rank: int) -> None:
+        self.job = job
+        self.rank = rank
+        self._local_rank = local_rank
+        self._device = Device()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, kind: type[BaseException] | None, *details: object) -> None:
+        self.release_device(failed=kind is not None)
+
+    def call(self, transport: Transport) -> Any:
+        """Call the job's function, and complete the calls that it has left unfinished."""
+        job = self.job
+        try:
+            comm = self._connect(transport)
+            if job.traced:
+                recorder = comm._endpoint.recorder = Recorder(transport.rank, transport.size)
+            args = [self._device.adopt(arg) for arg in job.args]
+            result = job.fn(comm, *args)
+            comm._endpoint.finish()
+        except BaseException as error:
+            raise _blame(self.rank, error)  # noqa: B904 (it sets its own cause)
+        if job.traced:
+            return result, RankTrace(recorder.events, recorder.sources, recorder.cut)
+        return result
+
+    def _connect(self, transport: Transport) -> Communicator:
+        if self.job.device == "cuda":
+            kind = Nccl if self.job.backend == "nccl" else Staged
+            self._device = kind(self._local_rank)
+        on_one_machine = self.job.backend in ("shm", "threads")
+        endpoint = Endpoint(transport, self._device, on_one_machine)
+        comm = Communicator(endpoint, range(transport.size))
+        if isinstance(self._device, Nccl):
+            comm._collective(comm._call("connect"), self._device.connect).wait()
+        return comm
+
+    def wait_for_device(self, pause: Callable[[float], object] = time.sleep) -> None:
+        """The result stands only once the queued work has run. Until then, `pause(seconds)`."""
+        try:
+            while self._device.is_busy():
+                pause(POLL_SECONDS)
+            self._device.check()
+        except BaseException as error:
+            raise _blame(self.rank, error)  # noqa: B904 (it sets its own cause)
+
+    def release_device(self, failed: bool) -> None:
+        self._device.close(failed)
+
+
+def _blame(rank: int, error: BaseException) -> Ref3dError:
+    if isinstance(error, MismatchError | ClosedOutputError):  # no one rank's fault
+        return error.with_traceback(None)
+    frames = error.__traceback__.tb_next if error.__traceback__ else None
+    text = "".join(traceback.format_exception(type(error), error, frames))
+    if isinstance(error, MemoryError) and not isinstance(error, Ref3dError):
+        what = f"ran out of memory (MemoryError: {error})"
+    else:
+        what = f"raised {type(error).__name__}: {error}".removesuffix(": ")
+    blamed = RankError(rank, what, text)
+    blamed.__cause__ = error
+    return blamed
