@@ -20,7 +20,7 @@ from typing import NoReturn
 from ref3d import __version__
 from ref3d.cli import backends, export, generate, plan, schedule, streams, train, verify, view
 from ref3d.cli.terminal import print_error, printable
-from ref3d.comm import mpi, registry
+from ref3d.comm import launcher, mpi, registry
 from ref3d.errors import CrashError, RankError, Ref3dError
 
 OUTPUT_CLOSED = 141
@@ -39,10 +39,8 @@ COMMANDS = {
 
 class _Parser(argparse.ArgumentParser):
     def error(self, message: str) -> NoReturn:
-        first = all(os.environ.get(name, "0") == "0" for name in mpi.RANK_VARIABLES)
-        self.exit(
-            2, f"ref3d: error: {printable(message)}; see {self.prog} --help\n" if first else None
-        )
+        line = f"ref3d: error: {printable(message)}; see {self.prog} --help\n"
+        self.exit(2, line if launcher.speaks_for_all() else None)
 
 
 def make_parser() -> argparse.ArgumentParser:
@@ -88,11 +86,12 @@ def _parse_and_run(argv: Sequence[str] | None) -> int:
         flags.files += rest
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(errors="replace")  # a sample in any script, on any terminal
+    if hasattr(flags, "backend") and (why := launcher.copies(registry.default_name(flags.backend))):
+        parser.error(why)
     # Under mpiexec every process runs this command, and one of them speaks for all.
     launches = hasattr(flags, "backend") and registry.uses_mpi(registry.default_name(flags.backend))
     shared = launches and mpi.problem() is None
     flags.speaks = not shared or mpi.is_first()
-    flags.processes = None
     with contextlib.ExitStack() as stack:
         if not flags.speaks:
             nowhere = stack.enter_context(open(os.devnull, "w"))
@@ -107,6 +106,8 @@ def _run(flags: argparse.Namespace, setting: contextlib.AbstractContextManager[N
             code = COMMANDS[flags.command].main(flags)
             sys.stdout.flush()
             return code
+    except BrokenPipeError:  # as in `ref3d train | head`
+        return OUTPUT_CLOSED
     except Ref3dError as error:
         cause = error.__cause__ if isinstance(error, RankError) else error
         if isinstance(cause, MemoryError) and not isinstance(cause, Ref3dError):
@@ -117,8 +118,6 @@ def _run(flags: argparse.Namespace, setting: contextlib.AbstractContextManager[N
         with contextlib.suppress(OSError):
             print("ref3d: interrupted", file=sys.stderr)
         return 130
-    except BrokenPipeError:  # as in `ref3d train | head`
-        return OUTPUT_CLOSED
     except OSError as error:  # such as a standard output on a full disk
         print_error(str(error))
         return 2

@@ -6,7 +6,7 @@ from dataclasses import asdict
 
 from ref3d.cli.flags import NUMBER, add_backend_flags, adder, taken
 from ref3d.cli.terminal import printable, to_json
-from ref3d.comm import mpi
+from ref3d.comm import launcher
 from ref3d.inference import generate
 from ref3d.models.gpt import DTYPES
 from ref3d.training import Layout
@@ -38,7 +38,7 @@ def add_flags(parser: argparse.ArgumentParser) -> None:
 def main(flags: argparse.Namespace) -> int:
     started = False
     # A pipe gets the exact text. Under mpiexec, what looks like a pipe ends at the terminal.
-    shown = printable if sys.stdout.isatty() or mpi.started_by_mpiexec() else str
+    shown = printable if sys.stdout.isatty() or launcher.detect() else str
 
     def show_first(prompt: int, piece: str) -> None:
         """The first prompt's text appears as it comes. The others' would get mixed up in it."""

@@ -11,9 +11,9 @@ from typing import Any
 from ref3d.cli.flags import OPTIMIZERS, SHAPE, adopt, read_pipeline, taken
 from ref3d.cli.outputs import check_outputs
 from ref3d.cli.terminal import console
-from ref3d.comm import mpi
+from ref3d.comm import launcher, mpi
 from ref3d.comm.launch import check_world_size
-from ref3d.comm.registry import choose
+from ref3d.comm.registry import choose, uses_mpi
 from ref3d.errors import UsageError
 from ref3d.inference.sources import from_checkpoint, load_model
 from ref3d.models import GPTConfig
@@ -40,12 +40,9 @@ IGNORED_INPUT = "note: the text is Python's help topics; to use standard input, 
 def set_up(flags: argparse.Namespace) -> tuple[Run, Corpus, Model]:
     pipeline = read_pipeline(flags)
     ranks = check_world_size(flags.tp * flags.dp * pipeline["pp"], flags.backend)
-    if flags.processes not in (None, ranks):
-        raise UsageError(
-            f"the layout has {ranks} ranks, and mpiexec started {flags.processes}; "
-            f"use mpiexec -n {ranks}, or change --tp, --pp and --dp"
-        )
     where = choose(flags.backend, flags.device, ranks)
+    if uses_mpi(where[0]):
+        mpi.check_started(ranks)
     resumed = Checkpoint(flags.resume) if getattr(flags, "resume", None) is not None else None
     start = _resume(flags, resumed) if resumed else _pretrained(flags)
     _check_out(flags, resumed)
@@ -139,13 +136,13 @@ def _read_corpus(flags: argparse.Namespace, start: SavedModel | None, holds_ids:
 def _has_piped_input() -> bool:
     """mpiexec gives its processes a pipe whether or not the user did."""
     mode = os.fstat(0).st_mode
-    return (stat.S_ISFIFO(mode) or stat.S_ISREG(mode)) and not mpi.started_by_mpiexec()
+    return (stat.S_ISFIFO(mode) or stat.S_ISREG(mode)) and launcher.detect() is None
 
 
 def _check_files(flags: argparse.Namespace) -> None:
     if flags.files.count(STDIN) > 1:
         raise UsageError("standard input can be read only once; give - once")
-    if STDIN in flags.files and (flags.processes or 1) > 1:
+    if STDIN in flags.files and launcher.started_several():
         raise UsageError("under mpiexec, standard input reaches one process alone; name a file")
     outputs = [(flags.trace, TRACE), (getattr(flags, "metrics", None), METRICS)]
     out = getattr(flags, "out", None)

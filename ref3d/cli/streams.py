@@ -4,6 +4,8 @@ import os
 import sys
 from typing import TextIO
 
+from ref3d.comm.streams import send_nowhere
+
 
 def replace_closed() -> bool:
     """Put the null device where a stream is missing. Return whether standard output was there.
@@ -24,6 +26,6 @@ def flush(stream: TextIO) -> bool:
     try:
         stream.flush()
     except OSError:
-        os.dup2(os.open(os.devnull, os.O_WRONLY), stream.fileno())
+        send_nowhere(stream)
         return False
     return True
