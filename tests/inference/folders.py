@@ -16,7 +16,7 @@ CONFIGS = {"gpt2": GPT2, "llama": LLAMA}
 TABLES = {"gpt2": "transformer.wte.weight", "llama": "model.embed_tokens.weight"}
 INDEX = "model.safetensors.index.json"
 IDS = np.array([[3, 1, 4, 1, 5, 9]])
-ABSENT = object()
+ABSENT = ...  # as a value in a change: drop the key
 
 
 def make(folder, family="gpt2", **changes):
