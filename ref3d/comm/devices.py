@@ -104,7 +104,9 @@ class Staged(Device):
                     raise error
 
     def adopt(self, value: Any) -> Any:
-        return self.xp.asarray(value) if isinstance(value, self.xp.ndarray) else value
+        if not isinstance(value, self.xp.ndarray) or value.device.id == self.xp.cuda.Device().id:
+            return value
+        return self.xp.asarray(value.get())  # through the host, which needs no link between GPUs
 
 
 def gpu_problem(gpus: int = 1, nccl: bool = False) -> str | None:
