@@ -21,10 +21,10 @@ Each package imports only from those above it:
 
 from ref3d import nn, partition
 from ref3d.arrays import namespace
+from ref3d.backends.launch import launch
 from ref3d.comm.communicator import Communicator
-from ref3d.comm.launch import launch
 from ref3d.errors import DeadlockError, MismatchError, RankError, Ref3dError
-from ref3d.layout.placements import Partial, Replicate, Shard
+from ref3d.sharding.placements import Partial, Replicate, Shard
 from ref3d.tensor import Mesh, ParallelTensor
 from ref3d.tensor.autograd import no_grad
 from ref3d.tensor.op import custom_op, explicit

@@ -6,8 +6,8 @@ import re
 import pytest
 from support import ROOT, python
 
-ORDER = "errors limits files arrays layout partition trace viewer comm backends".split()
-ORDER += "tensor nn models pipeline training inference planner testing cli".split()
+ORDER = "errors limits files arrays sharding partition trace comm backends kernels tensor".split()
+ORDER += "ops nn models pipeline training inference planner testing viewer cli".split()
 PAGES = [ROOT / "README.md", ROOT / "tutorials" / "README.md", *sorted(ROOT.glob("docs/*.md"))]
 
 

@@ -185,7 +185,7 @@ print(*lesson.launch("What is free and what costs", costs, 2)[0], sep="\n")
 # %% [markdown]
 # ## Read next
 #
-# `ref3d/layout/moves.py` starts with the table of moves, and `ref3d/layout/rules.py` with the
+# `ref3d/sharding/moves.py` starts with the table of moves, and `ref3d/sharding/rules.py` with the
 # table of products. `ref3d/tensor/tensor.py` is the tensor itself.
 #
 # ## Exercise

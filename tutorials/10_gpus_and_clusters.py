@@ -159,7 +159,7 @@ print(f"\n{layout} gives the dense loss too.")
 # each machine needs the same files and environment. The `mpi` backend has run on one machine, and
 # once across a virtual network inside it.
 #
-# **Read next:** `docs/backends.md`, and then `ref3d/comm/nccl.py` and `ref3d/comm/mpi.py`.
+# **Read next:** `docs/backends.md`, and then `ref3d/backends/nccl.py` and `ref3d/backends/mpi.py`.
 #
 # ## Exercise
 #

@@ -18,9 +18,9 @@ from collections.abc import Sequence
 from typing import NoReturn
 
 from ref3d import __version__
+from ref3d.backends import launcher, mpi, registry
 from ref3d.cli import backends, export, generate, plan, schedule, streams, train, verify, view
 from ref3d.cli.terminal import print_error, printable
-from ref3d.comm import launcher, mpi, registry
 from ref3d.errors import CrashError, RankError, Ref3dError
 
 OUTPUT_CLOSED = 141

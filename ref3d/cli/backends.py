@@ -2,8 +2,8 @@
 
 import argparse
 
+from ref3d.backends import registry
 from ref3d.cli.terminal import console, table, to_json
-from ref3d.comm import registry
 from ref3d.errors import UnavailableError
 
 

@@ -7,8 +7,8 @@ from collections.abc import Callable, Mapping
 from typing import Any, TypeAlias
 
 from ref3d import limits
+from ref3d.backends.registry import DEVICES
 from ref3d.comm.algorithms import ALGORITHMS
-from ref3d.comm.registry import DEVICES
 from ref3d.errors import UsageError
 from ref3d.models.gpt import DTYPES, GPTConfig
 from ref3d.pipeline import Schedule

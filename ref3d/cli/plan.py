@@ -21,11 +21,11 @@ from ref3d.cli.summary import FEW_ROWS, describe_model
 from ref3d.cli.terminal import console, table, to_json
 from ref3d.errors import UsageError
 from ref3d.inference import load_config
-from ref3d.layout.drawing import format_size
 from ref3d.models import GPTConfig
 from ref3d.planner import plan
 from ref3d.planner.ranking import Ranking
 from ref3d.planner.search import AXES, CHOICES, Estimate
+from ref3d.sharding.drawing import format_size
 
 LONGEST_SEQUENCE = 4096  # by default, whatever a model's context
 

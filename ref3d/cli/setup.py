@@ -8,12 +8,12 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
+from ref3d.backends import launcher, mpi
+from ref3d.backends.launch import check_world_size
+from ref3d.backends.registry import choose, uses_mpi
 from ref3d.cli.flags import OPTIMIZERS, SHAPE, adopt, read_pipeline, taken
 from ref3d.cli.outputs import check_outputs
 from ref3d.cli.terminal import console
-from ref3d.comm import launcher, mpi
-from ref3d.comm.launch import check_world_size
-from ref3d.comm.registry import choose, uses_mpi
 from ref3d.errors import UsageError
 from ref3d.inference.sources import from_checkpoint, load_model
 from ref3d.models import GPTConfig
@@ -51,7 +51,7 @@ def set_up(flags: argparse.Namespace) -> tuple[Run, Corpus, Model]:
 
     config = start.config if start else _new_config(flags, holds_ids)
     config = replace(config, **taken(flags, "dropout", "dtype"))
-    config._check_seq_len(flags.seq_len)
+    config.check_seq_len(flags.seq_len)
     if flags.microbatches and isinstance(pipeline["schedule"], str):  # the rest would be empty
         pipeline["microbatches"] = min(flags.microbatches, flags.batch_size)
     others = taken(flags, "tp", "dp", "zero", "sequence_parallel", "recompute", "bucket_bytes")

@@ -4,7 +4,7 @@ import os
 import sys
 from typing import TextIO
 
-from ref3d.comm.streams import send_nowhere
+from ref3d.backends.streams import send_nowhere
 
 
 def replace_closed() -> bool:

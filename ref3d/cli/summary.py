@@ -7,9 +7,9 @@ from typing import Any
 from rich.console import Console
 
 from ref3d.cli.terminal import console, table
-from ref3d.layout.drawing import format_ranks, format_size
-from ref3d.layout.sharding import all_coords
 from ref3d.models import GPTConfig
+from ref3d.sharding.drawing import format_ranks, format_size
+from ref3d.sharding.geometry import all_coords
 from ref3d.training.model import Model
 from ref3d.training.run import Run
 from ref3d.training.text import Corpus

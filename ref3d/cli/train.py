@@ -13,12 +13,12 @@ import numpy as np
 from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn, TimeRemainingColumn
 
 from ref3d import limits
+from ref3d.backends.output import following
 from ref3d.cli import summary
 from ref3d.cli.flags import add_run_flags, adder
 from ref3d.cli.setup import set_up
 from ref3d.cli.terminal import console, to_json
 from ref3d.comm.communicator import Communicator
-from ref3d.comm.output import following
 from ref3d.errors import RankError, UsageError
 from ref3d.files.writing import is_stream, reporting
 from ref3d.models import GPT

@@ -21,7 +21,7 @@ from ref3d.comm.direct import reduce
 from ref3d.comm.link import Link
 from ref3d.comm.transport import Task
 from ref3d.errors import UsageError, check_choice, whole_number
-from ref3d.layout.placements import consecutive, even_sizes
+from ref3d.sharding.placements import consecutive, even_sizes
 
 ALGORITHMS = ("direct", "ring", "tree", "hierarchical")
 

@@ -12,7 +12,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from ref3d.arrays import Shape
-from ref3d.layout.drawing import format_ranks
+from ref3d.sharding.drawing import format_ranks
 from ref3d.trace.recorder import PACKAGE, RANK_ENTRY
 
 _COMM = os.path.dirname(__file__) + os.sep

@@ -20,7 +20,7 @@ from ref3d.comm.endpoint import CommStats, Endpoint, Handle
 from ref3d.comm.link import Link
 from ref3d.comm.transport import T, Task
 from ref3d.errors import UsageError, UsageTypeError, check_choice, whole_number
-from ref3d.layout.placements import even_sizes, positive_dim
+from ref3d.sharding.placements import even_sizes, positive_dim
 
 
 class Communicator:
@@ -35,15 +35,15 @@ class Communicator:
         algorithm: Algorithm = DIRECT,
     ) -> None:
         self._algorithm = algorithm
-        self._endpoint, self._members, self._name = endpoint, tuple(members), name
+        self.endpoint, self.members, self.name = endpoint, tuple(members), name
         self._context = context  # keeps this group's messages apart from other groups'
         self._made: Counter[Any] = Counter()  # calls so far: collectives, and each way per peer
-        self.rank = self._members.index(endpoint.transport.rank)
-        self.size = len(self._members)
+        self.rank = self.members.index(endpoint.transport.rank)
+        self.size = len(self.members)
         self.xp = endpoint.device.xp
 
     def __repr__(self) -> str:
-        return f"Communicator({self._name}, rank={self.rank}, size={self.size})"
+        return f"Communicator({self.name}, rank={self.rank}, size={self.size})"
 
     def __reduce__(self) -> Any:
         raise UsageTypeError(
@@ -53,7 +53,7 @@ class Communicator:
 
     def stats(self) -> CommStats:
         """What this rank has communicated so far, in all groups. Subtract two for an interval."""
-        return self._endpoint.stats + CommStats()
+        return self.endpoint.stats + CommStats()
 
     def using(self, algorithm: str, *, node_size: int | None = None) -> "Communicator":
         """This group, with its reductions and all-gathers done by another algorithm.
@@ -61,7 +61,7 @@ class Communicator:
         The choices are "direct", "ring", "tree" and "hierarchical", which needs the number of
         ranks in a node. Meshes and groups that are made from the result inherit the choice.
         """
-        return self._using(Algorithm(algorithm, node_size))
+        return self.with_algorithm(Algorithm(algorithm, node_size))
 
     # Collectives
 
@@ -163,14 +163,14 @@ class Communicator:
         self.isend(x, dst).wait()
 
     def isend(self, x: Array, dst: int) -> Handle[None]:
-        return self._isend(x, dst, None)
+        return self.isend_with_note(x, dst, None)
 
     def recv(self, src: int, *, out: Array = None) -> Array:
         """The next array that `src` sends to this rank."""
         return self.irecv(src, out=out).wait()
 
     def irecv(self, src: int, *, out: Array = None) -> Handle[Array]:
-        return self._irecv(src, out, lambda array, note: array)
+        return self.irecv_with_note(src, out, lambda array, note: array)
 
     def sendrecv(self, x: Array, dst: int, src: int, *, out: Array = None) -> Array:
         """Send to `dst` while receiving from `src`."""
@@ -185,50 +185,54 @@ class Communicator:
     def split(self, color: int | None, key: int = 0) -> "Communicator | None":
         """Group the ranks that give one `color`, ordered by `key`. With None, join no group."""
         color = None if color is None else whole_number("color", color)
-        everyone = self._share("split", (color, whole_number("key", key)))
+        everyone = self.share("split", (color, whole_number("key", key)))
         if color is None:
             return None
         keyed = sorted((key, rank) for rank, (same, key) in enumerate(everyone) if same == color)
         ranks = [rank for _, rank in keyed]
-        name = f"group {[self._members[rank] for rank in ranks]}"
-        return self._subgroup(ranks, name, self._made["collective"])
+        name = f"group {[self.members[rank] for rank in ranks]}"
+        return self.subgroup(ranks, name, self._made["collective"])
 
     # The rest serves ref3d's own layers above this one.
 
-    def _using(self, algorithm: Algorithm) -> "Communicator":
+    @property
+    def collectives_made(self) -> int:
+        return self._made["collective"]
+
+    def with_algorithm(self, algorithm: Algorithm) -> "Communicator":
         twin = object.__new__(Communicator)
         vars(twin).update(vars(self), _algorithm=algorithm)
         return twin
 
-    def _subgroup(self, ranks: Sequence[int], name: str, salt: Any) -> "Communicator":
+    def subgroup(self, ranks: Sequence[int], name: str, salt: Any) -> "Communicator":
         """A group of some of these ranks. They all derive one context, with no message."""
         seed = repr((self._context, tuple(ranks), name, salt)).encode()
         context = int.from_bytes(hashlib.blake2b(seed, digest_size=8).digest()) >> 1
-        members = [self._members[rank] for rank in ranks]
-        return Communicator(self._endpoint, members, name, context, self._algorithm)
+        members = [self.members[rank] for rank in ranks]
+        return Communicator(self.endpoint, members, name, context, self._algorithm)
 
-    def _share(self, name: str, own: Any, /, **agreed: Any) -> list[Any]:
+    def share(self, name: str, own: Any, /, **agreed: Any) -> list[Any]:
         """Every rank's small, hashable `own`, in the headers alone."""
         call = self._call(name)._replace(on_device=False, own=own, options=tuple(agreed.items()))
         return [each.own for each in self._collective(call, Link.agree).wait()]
 
-    def _isend(self, x: Array, dst: int, note: Any) -> Handle[None]:
+    def isend_with_note(self, x: Array, dst: int, note: Any) -> Handle[None]:
         x, dst = _array(x), self._peer("dst", dst)
         link = self._link(self._call("send", x, dst=dst), ("to", dst))
         task = link.traced(operations.send(link, x, dst, note), x, dst)
-        return self._endpoint.start(link.call, task, x)
+        return self.endpoint.start(link.call, task, x)
 
-    def _irecv(self, src: int, out: Array, unpack: Callable[[Array, Any], T]) -> Handle[T]:
+    def irecv_with_note(self, src: int, out: Array, unpack: Callable[[Array, Any], T]) -> Handle[T]:
         src = self._peer("src", src)
         link = self._link(self._call("recv", src=src), ("from", src))
 
         def task() -> Task[T]:
             return unpack(*(yield from operations.recv(link, src, out)))
 
-        return self._endpoint.start(link.call, link.traced(task(), None, src), out)
+        return self.endpoint.start(link.call, link.traced(task(), None, src), out)
 
     def _call(self, name: str, x: Array = None, free: int | None = None, /, **options: Any) -> Call:
-        about = name, self._name, call_site(), tuple(options.items())
+        about = name, self.name, call_site(), tuple(options.items())
         if x is None:
             return Call(*about)
         return Call(*about, x.dtype, x.shape, free, on_device=not isinstance(x, np.ndarray))
@@ -241,15 +245,15 @@ class Communicator:
         number = 3 * self._made[series] + (series != "collective")
         self._made[series] += 1
         if self.size > 1:
-            self._endpoint.stats.calls[call.name, self._name] += 1
-        return Link(self._endpoint, self._members, self.rank, (self._context, number), call)
+            self.endpoint.stats.calls[call.name, self.name] += 1
+        return Link(self.endpoint, self.members, self.rank, (self._context, number), call)
 
     def _collective(self, call: Call, operation: Callable[..., Task[T]], *args: Any) -> Handle[T]:
         link = self._link(call, "collective")
         task = operation(link, *args)
-        if self._endpoint.recorder:
+        if self.endpoint.recorder:
             task = link.traced(task, _input_of(call, args))
-        return self._endpoint.start(call, task, args)
+        return self.endpoint.start(call, task, args)
 
     def _by_algorithm(self, call: Call, operation: Callable[..., Task[T]], *args: Any) -> Handle[T]:
         if self._algorithm is not DIRECT and self._algorithm != DIRECT:

@@ -5,7 +5,7 @@ from collections.abc import Collection, Mapping
 from ref3d.comm.calls import decode, format_site, rank_table
 from ref3d.comm.transport import Wait
 from ref3d.errors import DeadlockError, LaunchTimeoutError
-from ref3d.layout.drawing import format_ranks
+from ref3d.sharding.drawing import format_ranks
 
 
 def find_deadlock(

@@ -15,7 +15,7 @@ from collections.abc import Sequence
 from ref3d.arrays import Array, is_half, namespace, widen
 from ref3d.comm.link import Link
 from ref3d.comm.transport import Task
-from ref3d.layout.placements import consecutive, even_sizes
+from ref3d.sharding.placements import consecutive, even_sizes
 
 REDUCTIONS = {"sum": "add", "avg": "add", "max": "maximum", "min": "minimum"}
 

@@ -37,7 +37,7 @@ class Handle(Generic[T]):
     """A call that has started. Leave its arrays alone until `wait` has returned."""
 
     def __init__(self, endpoint: "Endpoint", call: Call, task: Task[T], inputs: Any) -> None:
-        self._endpoint, self._call, self._task, self._inputs = endpoint, call, task, inputs
+        self.endpoint, self._call, self._task, self._inputs = endpoint, call, task, inputs
         self._needs: list[Request] = []
         self._finished = False
         self._result: Any = None
@@ -47,17 +47,17 @@ class Handle(Generic[T]):
     def wait(self) -> T:
         """Block until the call has finished, and return its result."""
         if not self._finished:
-            self._endpoint.wait(self)
+            self.endpoint.wait(self)
         if self._error:
             raise self._error
-        self._endpoint.device.hand_over(self)
+        self.endpoint.device.hand_over(self)
         return self._result
 
     def done(self) -> bool:
         """Whether `wait` would return at once."""
         if not self._finished:
-            self._endpoint.transport.pause()
-            self._endpoint.progress(flush=True)
+            self.endpoint.transport.pause()
+            self.endpoint.progress(flush=True)
         return self._finished
 
     def _advance(self) -> None:
@@ -71,7 +71,7 @@ class Handle(Generic[T]):
                 needs = self._needs = next(self._task)[:]
         except StopIteration as stop:
             self._finished, self._result = True, stop.value
-            self._endpoint.device.finished(self, self._inputs)
+            self.endpoint.device.finished(self, self._inputs)
             self._inputs = None
         except Exception as error:
             self._finished, self._error = True, error

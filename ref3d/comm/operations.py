@@ -13,7 +13,7 @@ from ref3d.comm.calls import decode, encode
 from ref3d.comm.link import Link
 from ref3d.comm.transport import Task
 from ref3d.errors import UsageError
-from ref3d.layout.placements import consecutive
+from ref3d.sharding.placements import consecutive
 
 
 def cut(x: Array, dim: int, sizes: Sequence[int]) -> list[Array]:

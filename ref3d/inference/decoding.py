@@ -60,7 +60,7 @@ def decode(comm: Communicator, request: Request) -> dict[int, tuple[list[int], f
             weight.local  # noqa: B018 (read it now, so that the times leave loading out)
     comm.barrier()
 
-    count = min(len(mine), layout._microbatches)
+    count = min(len(mine), layout.asked_microbatches)
     groups = deque(_Group({i: request.prompts[i] for i in mine[g::count]}) for g in range(count))
     new: dict[int, list[int]] = {prompt: [] for prompt in mine}
     seconds, began, sends = {}, perf_counter(), list[Handle[None]]()

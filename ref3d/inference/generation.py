@@ -4,8 +4,8 @@ import os
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field, replace
 
-from ref3d.comm.launch import launch
-from ref3d.comm.output import following
+from ref3d.backends.launch import launch
+from ref3d.backends.output import following
 from ref3d.errors import UsageError, UsageTypeError, whole_number
 from ref3d.inference.decoding import Request, decode, stream
 from ref3d.inference.sources import load_model
@@ -94,7 +94,7 @@ class _Text:
     def add(self, token: int) -> None:
         self.heard.append(token)
         if self.on_text:
-            self._tell(self.tokenizer._decode_so_far(self.prompt, self.heard))
+            self._tell(self.tokenizer.decode_so_far(self.prompt, self.heard))
 
     def finish(self, tokens: list[int]) -> str:
         text = self.tokenizer.decode_after(self.prompt, tokens)

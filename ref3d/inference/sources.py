@@ -10,12 +10,12 @@ import numpy as np
 
 from ref3d.errors import FileError, Ref3dError, UsageError, check_choice
 from ref3d.files import folders
-from ref3d.layout.sharding import Slices
 from ref3d.models import hf_folder
 from ref3d.models.gpt import DTYPES, GPT, GPTConfig
 from ref3d.models.hf_config import SHAPELESS
 from ref3d.models.saved import SavedModel
 from ref3d.models.tokenizer import Tokenizer
+from ref3d.sharding.geometry import Slices
 from ref3d.tensor import Mesh
 from ref3d.training.checkpoint import Checkpoint, steps_in
 from ref3d.training.manifest import MANIFEST, RESTORE

@@ -19,12 +19,12 @@ from typing import Any
 
 from ref3d import nn
 from ref3d.errors import UsageError, check_choice, check_number
-from ref3d.layout.placements import Replicate, Shard
 from ref3d.limits import check_size
 from ref3d.nn.attention import head_shape
 from ref3d.nn.cache import KVCache
 from ref3d.nn.embedding import embed
 from ref3d.nn.linear import as_tensor, project
+from ref3d.sharding.placements import Replicate, Shard
 from ref3d.tensor import Mesh, ParallelTensor
 from ref3d.tensor.op import explicit
 from ref3d.tensor.random import Key
@@ -67,7 +67,7 @@ class GPTConfig:
         check_number("eps", self.eps)
         check_choice("dtype", self.dtype, DTYPES)
 
-    def _check_seq_len(self, seq_len: int) -> None:
+    def check_seq_len(self, seq_len: int) -> None:
         if seq_len > self.seq_len:
             raise UsageError(
                 f"the model's context is {self.seq_len}; use a --seq-len of that or less"

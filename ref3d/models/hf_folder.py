@@ -13,7 +13,6 @@ from ref3d import limits
 from ref3d.arrays import Shape, as_dtype
 from ref3d.errors import UsageError
 from ref3d.files.reading import member, read_bytes
-from ref3d.layout.sharding import Slices
 from ref3d.models import hf_files, tokenizer
 from ref3d.models.gpt import GPTConfig
 from ref3d.models.hf_config import from_hf, to_hf, updated_hf
@@ -23,6 +22,7 @@ from ref3d.models.hf_hub import download as download
 from ref3d.models.hf_weights import OUTER, PREFIXES, Recipe, recipes
 from ref3d.models.saved import STORED, SavedModel, open_tensors, read_slices
 from ref3d.models.tokenizer import Tokenizer
+from ref3d.sharding.geometry import Slices
 
 HEAD = "lm_head.weight"
 # Tables that older versions of transformers saved, and that are computed from the config.
@@ -150,7 +150,7 @@ def write_folder(model: SavedModel, folder: Path, dtype: str) -> None:
     tensors = {}
     for name, recipe in recipes(model.config).items():
         whole = tuple(slice(0, length) for length in recipe.shape)
-        weight = model._read(name, whole).astype(as_dtype(dtype))
+        weight = model.read(name, whole).astype(as_dtype(dtype))
         for key, array in recipe.write(weight):
             tensors[key if key == HEAD else prefix + key] = array
     save_file(tensors, folder / SINGLE, {"format": "pt"})

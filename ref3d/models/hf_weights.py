@@ -13,9 +13,9 @@ from typing import NamedTuple
 import numpy as np
 
 from ref3d.arrays import Shape
-from ref3d.layout.placements import consecutive
-from ref3d.layout.sharding import Slices, shape_of
 from ref3d.models.gpt import GPT, GPTConfig
+from ref3d.sharding.geometry import Slices, shape_of
+from ref3d.sharding.placements import consecutive
 from ref3d.tensor import Mesh
 
 PREFIXES = {"gpt2": "transformer.", "llama": "model."}

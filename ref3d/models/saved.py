@@ -10,10 +10,10 @@ import numpy as np
 
 from ref3d.arrays import Array, as_dtype
 from ref3d.errors import FileError
-from ref3d.layout.sharding import Slices, shape_of
 from ref3d.models.gpt import GPT, GPTConfig
 from ref3d.models.tokenizer import Tokenizer
 from ref3d.nn import Module, Parameter
+from ref3d.sharding.geometry import Slices, shape_of
 from ref3d.tensor import Mesh
 
 STORED = {"F64": "float64", "F32": "float32", "F16": "float16", "BF16": "bfloat16"}
@@ -25,7 +25,7 @@ class SavedModel:
 
     config: GPTConfig
     tokenizer: Tokenizer
-    _read: Callable[[str, Slices], np.ndarray]  # part of a weight, by ref3d's name
+    read: Callable[[str, Slices], np.ndarray]  # part of a weight, by ref3d's name
     # What a pretrained model's config.json and generation_config.json said, by file name.
     hub_settings: Mapping[str, Mapping[str, Any]] = field(default_factory=dict, repr=False)
 
@@ -33,15 +33,15 @@ class SavedModel:
         """The model on this mesh. A weight is read when it is first used."""
         model = GPT(mesh, replace(self.config, dtype=dtype or self.config.dtype, dropout=dropout))
         for name, weight in model.named_parameters().items():
-            weight._source = partial(self._shard, name, weight)
+            weight.source = partial(self._shard, name, weight)
         BUILT_FROM[model.embedding] = self
         return model
 
     def _shard(self, name: str, weight: Parameter) -> Array:
         if 0 in (shape := shape_of(weight.slices)):
             return weight.mesh.xp.empty(shape, weight.dtype)
-        return weight.mesh._place(
-            np.ascontiguousarray(self._read(name, weight.slices), weight.dtype)
+        return weight.mesh.to_device(
+            np.ascontiguousarray(self.read(name, weight.slices), weight.dtype)
         )
 
 

@@ -86,7 +86,7 @@ class Tokenizer:
         # have spoilt the context's last characters. Those are not ours to print again.
         return self.decode(new)
 
-    def _decode_so_far(self, context: Sequence[int], new: Sequence[int]) -> str:
+    def decode_so_far(self, context: Sequence[int], new: Sequence[int]) -> str:
         """As much of `decode_after` as no later token can change."""
         settled = list(new)
         while settled and self._leaves_bytes_open(settled[-1]):

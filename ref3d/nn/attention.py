@@ -223,7 +223,7 @@ class CausalSelfAttention(Module):
         if cache:
             mixed = attend_with_cache(qkv, cache=cache, layer=self)
         elif self.training and self.dropout.p:
-            key, start = qkv.mesh._draws.next_array((batch, heads, slots - 2, seq, seq))
+            key, start = qkv.mesh.draws.next_array((batch, heads, slots - 2, seq, seq))
             mixed = attend(qkv, drop=self.dropout.p, key=key, start=start)
         else:
             mixed = attend(qkv)

@@ -13,7 +13,7 @@ from collections.abc import Mapping
 import numpy as np
 
 from ref3d.arrays import Array, namespace
-from ref3d.layout.placements import consecutive
+from ref3d.sharding.placements import consecutive
 
 
 class KVCache:

@@ -35,5 +35,5 @@ class Dropout(Module):
             )
         if not self.training or not self.p:
             return x
-        key, start = x.mesh._draws.next_array(x.shape)
+        key, start = x.mesh.draws.next_array(x.shape)
         return dropout(x, p=self.p, key=key, start=start)

@@ -10,9 +10,9 @@ import numpy as np
 
 from ref3d.arrays import Array, as_matrix, namespace
 from ref3d.errors import OutOfRangeError, UsageTypeError
-from ref3d.layout.placements import Replicate, Shard
 from ref3d.nn.linear import as_tensor, same_cut
 from ref3d.nn.module import Module, Parameter
+from ref3d.sharding.placements import Replicate, Shard
 from ref3d.tensor import Mesh, ParallelTensor
 from ref3d.tensor.op import Context, custom_op
 from ref3d.tensor.random import Key

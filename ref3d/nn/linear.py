@@ -19,9 +19,9 @@ import numpy as np
 
 from ref3d.arrays import Array, as_matrix, column_sums
 from ref3d.errors import UsageError
-from ref3d.layout.placements import Placement, Replicate, Shard
-from ref3d.layout.rules import Rule
 from ref3d.nn.module import Module, Parameter
+from ref3d.sharding.placements import Placement, Replicate, Shard
+from ref3d.sharding.rules import Rule
 from ref3d.tensor import Mesh, ParallelTensor
 from ref3d.tensor.arguments import check_shape
 from ref3d.tensor.op import Op

@@ -12,9 +12,9 @@ import numpy as np
 
 from ref3d.arrays import Array, as_matrix, namespace, wide_dtype
 from ref3d.errors import UsageError, UsageTypeError, check_choice
-from ref3d.layout.placements import Replicate
 from ref3d.nn.embedding import check_ids, own_ids
 from ref3d.nn.linear import as_tensor
+from ref3d.sharding.placements import Replicate
 from ref3d.tensor import ParallelTensor
 from ref3d.tensor.op import Context, custom_op
 

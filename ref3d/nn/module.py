@@ -11,8 +11,8 @@ import numpy as np
 
 from ref3d.arrays import Array, is_float
 from ref3d.errors import UsageTypeError, check_number
-from ref3d.layout.placements import Partial
-from ref3d.layout.sharding import Sharding, Slices, shape_of
+from ref3d.sharding.geometry import Sharding, Slices, shape_of
+from ref3d.sharding.placements import Partial
 from ref3d.tensor import Mesh, ParallelTensor
 from ref3d.tensor.arguments import Placements, check_dtype, check_mesh, check_shape
 from ref3d.tensor.autograd import Leaf
@@ -25,7 +25,7 @@ class Parameter(ParallelTensor):
     """A module's weight. `Parameter(tensor)` adopts a tensor; `normal` and `full` are lazy."""
 
     decays: bool  # whether weight decay applies: at first, to matrices but not to constants
-    _source: Callable[[], Array]  # makes `local` when it is missing
+    source: Callable[[], Array]  # makes `local` when it is missing
 
     def __init__(self, tensor: ParallelTensor, *, requires_grad: bool = True) -> None:
         if not isinstance(tensor, ParallelTensor):
@@ -33,7 +33,7 @@ class Parameter(ParallelTensor):
                 f"Parameter takes a ParallelTensor, not {type(tensor).__name__}; "
                 "use Parameter(ParallelTensor.from_dense(array, mesh))"
             )
-        self._describe(tensor.mesh, tensor._sharding, tensor.dtype, requires_grad)
+        self._describe(tensor.mesh, tensor.sharding, tensor.dtype, requires_grad)
         self.local = tensor.local
 
     @classmethod
@@ -85,10 +85,10 @@ class Parameter(ParallelTensor):
         dtype: Any,
         requires_grad: bool,
     ) -> Self:
-        sharding = Sharding.of(check_shape(shape), check_mesh(mesh)._axes, placements)
+        sharding = Sharding.of(check_shape(shape), check_mesh(mesh).axes, placements)
         weight = object.__new__(cls)
         weight._describe(mesh, sharding, check_dtype(dtype), requires_grad)
-        weight._source = lambda: make(sharding.slices(mesh._at))
+        weight.source = lambda: make(sharding.slices(mesh.position))
         return weight
 
     def _describe(
@@ -98,19 +98,19 @@ class Parameter(ParallelTensor):
             raise UsageTypeError(
                 f"a Parameter holds floats and is never Partial, but this is {dtype} {sharding}"
             )
-        self.mesh, self._sharding, self.dtype, self._origin = mesh, sharding, dtype, None
+        self.mesh, self.sharding, self.dtype, self.origin = mesh, sharding, dtype, None
         self.requires_grad, self.decays = requires_grad, len(sharding.shape) > 1
 
     def __getattr__(self, name: str) -> Any:
         if name != "local":
             raise AttributeError(f"a Parameter has no attribute {name!r}")
-        self.local = self._source()
+        self.local = self.source()
         return self.local
 
 
 def choose_seed(mesh: Mesh, seed: Key | None) -> Key:
     """Without a seed, take the mesh's next: layers made in one order get the same weights."""
-    return check_mesh(mesh)._draws.next_key() if seed is None else check_key(seed)
+    return check_mesh(mesh).draws.next_key() if seed is None else check_key(seed)
 
 
 class Module:
@@ -187,7 +187,7 @@ def named_parameters(value: Any) -> dict[str, Parameter]:
     for name, each in walk(value):
         if isinstance(each, Parameter):
             found[name] = each
-        elif isinstance(each, ParallelTensor) and isinstance(each._origin, Leaf):
+        elif isinstance(each, ParallelTensor) and isinstance(each.origin, Leaf):
             raise UsageTypeError(
                 f"{name} requires a gradient but would never be trained; "
                 "wrap it as nn.Parameter(tensor)"

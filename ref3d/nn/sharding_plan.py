@@ -9,9 +9,9 @@ from typing import Any
 from ref3d.arrays import is_float
 from ref3d.comm.endpoint import CommStats
 from ref3d.errors import UsageError
-from ref3d.layout.placements import Partial, Replicate
 from ref3d.nn.linear import as_tensor
 from ref3d.nn.module import Module, Parameter, named_parameters
+from ref3d.sharding.placements import Partial, Replicate
 from ref3d.tensor import Mesh, ParallelTensor
 from ref3d.tensor.autograd import Backward, Gradient, Leaf, summed
 from ref3d.tensor.redistribute import redistribute
@@ -40,27 +40,27 @@ def describe(model: Module, example: Any) -> str:
 @contextlib.contextmanager
 def _on_scratch_paper(weights: list[Parameter], mesh: Mesh) -> Iterator[None]:
     """Gradients and random draws inside this block are thrown away."""
-    origins, draws = [weight._origin for weight in weights], mesh._draws
-    mesh._draws = replace(draws)
+    origins, draws = [weight.origin for weight in weights], mesh.draws
+    mesh.draws = replace(draws)
     for weight in weights:
-        weight._origin = weight._origin and Leaf(weight._sharding)
+        weight.origin = weight.origin and Leaf(weight.sharding)
     try:
         yield
     finally:
-        mesh._draws = draws
+        mesh.draws = draws
         for weight, origin in zip(weights, origins):
-            weight._origin = origin
+            weight.origin = origin
 
 
 def _count(layers: list[Any], x: ParallelTensor) -> tuple[list[CommStats], list[CommStats]]:
     mesh, tapes = x.mesh, []
     marks = [mesh.comm.stats()]
     for layer in layers:
-        entry = Leaf(x._sharding, is_weight=False) if is_float(x.dtype) else None
-        x = layer(ParallelTensor._wrap(x.local, mesh, x._sharding, entry))
-        tapes.append((entry, x._origin))
+        entry = Leaf(x.sharding, is_weight=False) if is_float(x.dtype) else None
+        x = layer(ParallelTensor.wrap(x.local, mesh, x.sharding, entry))
+        tapes.append((entry, x.origin))
         marks.append(mesh.comm.stats())
-    gradient: Gradient | None = Gradient(mesh.xp.ones_like(x.local), summed(x._sharding))
+    gradient: Gradient | None = Gradient(mesh.xp.ones_like(x.local), summed(x.sharding))
     for entry, origin in reversed(tapes):
         if origin and gradient:
             Backward(origin, gradient, mesh).run()

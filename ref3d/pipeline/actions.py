@@ -41,7 +41,7 @@ class Schedule:
     splits_backward: bool = field(compare=False)
     # Every action, each after its rank's earlier ones and after those that it needs. With it go
     # its rank and, if it needs an action of another rank, that one's place in this list.
-    _order: list[tuple[Action, int, int | None]] = field(compare=False)
+    order: list[tuple[Action, int, int | None]] = field(compare=False)
 
     def __init__(self, actions: Iterable[str | Iterable[Action | str]]) -> None:
         if isinstance(actions, str) or not isinstance(actions, Iterable):
@@ -66,7 +66,7 @@ class Schedule:
             splits_backward=any(action.kind == "W" for action in everything),
         )
         self._check_complete(everything)
-        vars(self).update(_order=self._find_order())
+        vars(self).update(order=self._find_order())
 
     def __repr__(self) -> str:
         texts = (

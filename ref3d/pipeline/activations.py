@@ -40,7 +40,7 @@ def _bytes_of(values: list[Any]) -> int:
         if kind is int or kind is Parameter:
             continue
         if kind is ParallelTensor:
-            if not (value._origin and value._origin.is_weight):
+            if not (value.origin and value.origin.is_weight):
                 values.append(value.local)
         elif hasattr(value, "nbytes"):
             owner = value.base if hasattr(value.base, "nbytes") else value

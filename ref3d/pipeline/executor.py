@@ -70,7 +70,7 @@ def execute(
     outputs: dict[int, ParallelTensor] = {}
 
     def unpack(local: Array, note: Any) -> ParallelTensor | None:
-        return note and ParallelTensor._wrap(local, mesh, note[0])._needing_grad(note[1])
+        return note and ParallelTensor.wrap(local, mesh, note[0])._needing_grad(note[1])
 
     def take(action: Action) -> Any:
         value = inputs.pop(action)
@@ -78,8 +78,8 @@ def execute(
 
     def send(x: ParallelTensor | None, dst: int) -> Handle[None]:
         if x is None:
-            return comm._isend(mesh.xp.empty(0), dst, None)
-        return comm._isend(x.local, dst, (x._sharding, x.requires_grad))
+            return comm.isend_with_note(mesh.xp.empty(0), dst, None)
+        return comm.isend_with_note(x.local, dst, (x.sharding, x.requires_grad))
 
     def act(action: Action) -> None:
         stage, microbatch = stages[action.stage], microbatches[action.microbatch]
@@ -99,12 +99,12 @@ def execute(
     for step in program(schedule, comm.rank, len(microbatches), "FBW" if backward else "F"):
         match step:
             case Receive(consumer, src):
-                inputs[consumer] = comm._irecv(src, None, unpack)
+                inputs[consumer] = comm.irecv_with_note(src, None, unpack)
             case Send(consumer, dst, time):
                 with _fold(mesh, "handover", consumer, time, time):
                     sends.append(send(take(consumer), dst))
             case Flush():
-                comm._endpoint.settle()
+                comm.endpoint.settle()
             case Span(action, start, end):
                 if action in inputs:  # waiting is the bubble, and no part of the action
                     inputs[action] = take(action)
@@ -118,4 +118,4 @@ def execute(
 def _fold(mesh: Mesh, kind: str, action: Action, *ideal: float) -> AbstractContextManager[Any]:
     """For a trace: an action or its input, with the times that the simulator gives it."""
     name = f"{action.kind}{action.microbatch}"
-    return scope(mesh._recorder, kind, name, stage=action.stage, about=str(action), ideal=ideal)
+    return scope(mesh.recorder, kind, name, stage=action.stage, about=str(action), ideal=ideal)

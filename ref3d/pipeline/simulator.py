@@ -42,7 +42,7 @@ def end_times(
     """When each action ends, in the schedule's order. `costs[kind][stage]` is how long it takes."""
     ends: list[float] = []
     clocks = [0.0] * len(schedule.actions)
-    for (kind, _, stage), rank, remote in schedule._order:
+    for (kind, _, stage), rank, remote in schedule.order:
         start = clocks[rank] if remote is None else max(clocks[rank], ends[remote] + delay)
         clocks[rank] = start + costs[kind][stage]
         ends.append(clocks[rank])
@@ -71,7 +71,7 @@ def simulate(
     # Time runs in units of 1 / chunks until the end, so that whole costs add up exactly.
     by_stage = {kind: [seconds] * schedule.stages for kind, seconds in cost.items()}
     times = end_times(schedule, by_stage, float(delay * chunks))
-    ends, last = {action: end for (action, *_), end in zip(schedule._order, times)}, max(times)
+    ends, last = {action: end for (action, *_), end in zip(schedule.order, times)}, max(times)
 
     def scaled(amount: float) -> float:
         return amount * chunks.denominator / chunks.numerator

@@ -10,9 +10,9 @@ from dataclasses import dataclass, field
 from typing import Any, Protocol
 
 from ref3d.errors import UsageError, UsageTypeError
-from ref3d.layout.placements import consecutive, even_sizes
 from ref3d.nn.module import Parameter
 from ref3d.pipeline.activations import Activations
+from ref3d.sharding.placements import consecutive, even_sizes
 from ref3d.tensor import Mesh, ParallelTensor
 from ref3d.tensor.autograd import Backward, Gradient, Leaf, Origin, no_grad, recording, summed, tape
 from ref3d.tensor.random import Draws, Key
@@ -41,7 +41,7 @@ class Microbatch:
         if not loss.requires_grad:
             return None
         local = loss.mesh.xp.full(loss.local.shape, self.weight, loss.dtype)
-        return ParallelTensor._wrap(local, loss.mesh, summed(loss._sharding))
+        return ParallelTensor.wrap(local, loss.mesh, summed(loss.sharding))
 
 
 class WeightStore(Protocol):
@@ -94,13 +94,13 @@ class Stage:
         self, microbatch: Microbatch, g: ParallelTensor | None, postpone_weights: bool
     ) -> ParallelTensor | None:
         """Turn the gradient of the stage's output into that of its input. None means zero."""
-        gradient = None if g is None else Gradient(g.local, g._sharding)
+        gradient = None if g is None else Gradient(g.local, g.sharding)
         for run in reversed(self._runs[microbatch]):
             with self._scope(run, "backward"):
                 gradient = self._layer_backward(run, microbatch, gradient, postpone_weights)
         if not postpone_weights:
             self._forget(microbatch)
-        return gradient and ParallelTensor._wrap(gradient.local, self.mesh, gradient.sharding)
+        return gradient and ParallelTensor.wrap(gradient.local, self.mesh, gradient.sharding)
 
     def _layer_backward(
         self, run: _Run, microbatch: Microbatch, gradient: Gradient | None, postpone_weights: bool
@@ -128,7 +128,7 @@ class Stage:
         self._forget(microbatch)
 
     def _scope(self, run: _Run, way: str) -> contextlib.AbstractContextManager[Any]:
-        return scope(self.mesh._recorder, "layer", run.layer.name, about=way)
+        return scope(self.mesh.recorder, "layer", run.layer.name, about=way)
 
     def _forget(self, microbatch: Microbatch) -> None:
         del self._runs[microbatch]
@@ -137,17 +137,17 @@ class Stage:
     def _call(self, run: _Run, microbatch: Microbatch, x: ParallelTensor) -> ParallelTensor:
         """Run a layer on a tape that starts at `x`."""
         layer = run.layer
-        run.entry = Leaf(x._sharding, is_weight=False) if x.requires_grad else None
+        run.entry = Leaf(x.sharding, is_weight=False) if x.requires_grad else None
         with self._drawing(microbatch, layer):
-            y = layer.function(ParallelTensor._wrap(x.local, self.mesh, x._sharding, run.entry))
+            y = layer.function(ParallelTensor.wrap(x.local, self.mesh, x.sharding, run.entry))
         if not isinstance(y, ParallelTensor):
             raise UsageTypeError(
                 f"layer {layer.name} returned {type(y).__name__}; it must return one ParallelTensor"
             )
         if recording.get():
-            run.exit, edges = y._origin, tape(y._origin)
+            run.exit, edges = y.origin, tape(y.origin)
             leaves = {edge.source for edge in edges if isinstance(edge.source, Leaf)}
-            if leaves.difference([run.entry], [weight._origin for weight in layer.weights]):
+            if leaves.difference([run.entry], [weight.origin for weight in layer.weights]):
                 raise UsageError(
                     f"layer {layer.name} uses a weight that the trainer cannot see, and so would "
                     "not train; keep that nn.Parameter in an attribute of an nn.Module, and "
@@ -160,12 +160,12 @@ class Stage:
     @contextlib.contextmanager
     def _drawing(self, microbatch: Microbatch, layer: Layer) -> Iterator[None]:
         """A layer's random numbers follow from the step and its name: a rerun draws the same."""
-        outside, rows = self.mesh._draws, microbatch.inputs.shape[0]
-        self.mesh._draws = Draws((microbatch.key, layer.name), microbatch.first_row, rows)
+        outside, rows = self.mesh.draws, microbatch.inputs.shape[0]
+        self.mesh.draws = Draws((microbatch.key, layer.name), microbatch.first_row, rows)
         try:
             yield
         finally:
-            self.mesh._draws = outside
+            self.mesh.draws = outside
 
 
 def deal(functions: Sequence[Any], stages: int, pp: int) -> list[slice]:

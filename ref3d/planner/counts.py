@@ -12,13 +12,13 @@ from itertools import groupby, pairwise
 
 from ref3d.arrays import as_dtype, is_half, wide_dtype
 from ref3d.comm.direct import all_gather_bytes, all_reduce_bytes, reduce_scatter_bytes
-from ref3d.layout.placements import Replicate, even_sizes
-from ref3d.layout.sharding import Coords
 from ref3d.models import GPT
 from ref3d.pipeline import Action, Schedule
 from ref3d.pipeline.schedules import actions_of, check_schedule
 from ref3d.planner.layers import Cost, Layers, Workload, layer_costs, shards, together
 from ref3d.planner.stages import count_microbatches, cut_of, microbatch_rows, stages_of, total
+from ref3d.sharding.geometry import Coords
+from ref3d.sharding.placements import Replicate, even_sizes
 from ref3d.training import AdamW, Layout
 from ref3d.training.model import Memory, Model
 
@@ -39,7 +39,7 @@ class Counts:
     @cached_property
     def model(self) -> Model:
         config = self.workload.config
-        return Model.on_paper(lambda mesh: GPT(mesh, config).layers, self.layout._shortened())
+        return Model.on_paper(lambda mesh: GPT(mesh, config).layers, self.layout.shortened())
 
     @cached_property
     def fullest(self) -> Memory:
@@ -120,7 +120,7 @@ def own_actions(layout: Layout, rank: int, microbatches: int) -> Sequence[Action
     if isinstance(layout.schedule, Schedule):
         return [a for a in layout.schedule.actions[rank] if a.microbatch < microbatches]
     chunks = check_schedule(layout.schedule, layout.pp, 1, layout.chunks)
-    asked = layout._microbatches
+    asked = layout.asked_microbatches
     actions = actions_of(rank, layout.schedule, layout.pp, asked, chunks)
     return [a for a in actions if a.microbatch < microbatches] if microbatches < asked else actions
 
@@ -163,6 +163,6 @@ def held_parameters(workload: Workload, tp: int, load: Layers[int]) -> float:
 def state_bytes(dtype: str, zero: int, dp: int) -> tuple[float, float, float]:
     """For each parameter: of weights, of gradients and of optimizer state."""
     stored = as_dtype(dtype)
-    state = (len(AdamW._state_names) + is_half(stored)) * wide_dtype(stored).itemsize
+    state = (len(AdamW.state_names) + is_half(stored)) * wide_dtype(stored).itemsize
     share = [1 / dp if zero >= stage else 1 for stage in (3, 2, 1)]
     return stored.itemsize * share[0], stored.itemsize * share[1], state * share[2]

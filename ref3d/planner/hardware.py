@@ -8,7 +8,7 @@ from dataclasses import MISSING, dataclass, fields
 from typing import NamedTuple
 
 from ref3d import limits
-from ref3d.comm.registry import DEVICES
+from ref3d.backends.registry import DEVICES
 from ref3d.errors import Ref3dError, UsageError, check_choice, check_number, whole_number
 from ref3d.files.reading import read_bytes
 

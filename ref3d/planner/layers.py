@@ -11,10 +11,10 @@ from typing import Generic, NamedTuple, TypeVar
 
 from ref3d.arrays import as_dtype, wide_dtype
 from ref3d.comm.direct import all_gather_bytes, all_reduce_bytes, reduce_scatter_bytes
-from ref3d.layout.placements import Replicate, even_sizes
 from ref3d.models import GPT, GPTConfig
 from ref3d.nn import Parameter
 from ref3d.nn.attention import TILE
+from ref3d.sharding.placements import Replicate, even_sizes
 from ref3d.training import Layout
 from ref3d.training.model import Model
 
@@ -98,7 +98,7 @@ def shards(config: GPTConfig, tp: int, rank: int) -> Shards:
     model = Model.on_paper(lambda mesh: GPT(mesh, one_block).layers, Layout(tp=tp))
 
     def shape(name: str) -> tuple[int, ...]:
-        return model.weights[name]._sharding.local_shape((0, 0, rank))
+        return model.weights[name].sharding.local_shape((0, 0, rank))
 
     def count(weights: list[Parameter]) -> int:
         return sum(map(model.local_sizes((0, 0, rank)).__getitem__, weights))

@@ -15,10 +15,10 @@ from time import perf_counter
 import numpy as np
 
 from ref3d.arrays import as_dtype, wide_dtype
+from ref3d.backends.launch import check_world_size, launch
+from ref3d.backends.shm.processes import cores
+from ref3d.backends.threads import solo
 from ref3d.comm.communicator import Communicator
-from ref3d.comm.launch import check_world_size, launch
-from ref3d.comm.processes import cores
-from ref3d.comm.threads import solo
 from ref3d.errors import UnavailableError
 from ref3d.models import GPT, GPTConfig
 from ref3d.nn import cross_entropy

@@ -8,7 +8,6 @@ from typing import Any
 
 from ref3d import limits
 from ref3d.errors import UsageError, UsageTypeError, check_choice, whole_number
-from ref3d.layout.drawing import format_size
 from ref3d.models import GPTConfig
 from ref3d.pipeline.stage import layers_per_stage
 from ref3d.planner import search
@@ -17,6 +16,7 @@ from ref3d.planner.layers import Workload
 from ref3d.planner.local import measure
 from ref3d.planner.search import AXES, CHOICES, Estimate
 from ref3d.planner.timing import Clock, step_flops
+from ref3d.sharding.drawing import format_size
 from ref3d.training import Layout
 
 MINOR = 0.1  # a share of the step that is too small to be called its limit
@@ -55,7 +55,7 @@ def plan(
         raise UsageError(f"cannot plan for {gpus:,} GPUs; use {limits.CLUSTER_RANKS:,} or fewer")
     for name, size in {"batch_size": batch_size, "seq_len": seq_len, "top": top}.items():
         limits.check_size(name, size)
-    config._check_seq_len(seq_len)
+    config.check_seq_len(seq_len)
     fixed = _check_fixed(fixed, config, gpus)
     cluster = _cluster(hardware, config.dtype, gpus)
     # The two 16-bit floats take the same room, and bfloat16 is slow to load.
@@ -93,7 +93,7 @@ def _check_fixed(given: Mapping[str, Any], config: GPTConfig, gpus: int) -> dict
     if not isinstance(layout.schedule, str):  # one's own schedule settles these
         fixed |= {"schedule": layout.schedule, "pp": layout.pp}
         fixed["microbatches"] = layout.schedule.microbatches
-    layers_per_stage(config.layers, layout._shortened().make_schedule().stages, layout.pp)
+    layers_per_stage(config.layers, layout.shortened().make_schedule().stages, layout.pp)
     axes = {axis: fixed[axis] for axis in AXES if axis in fixed}
     if gpus % (ranks := math.prod(axes.values())) or (len(axes) == 3 and ranks != gpus):
         named = " × ".join(f"{axis}={size}" for axis, size in axes.items())

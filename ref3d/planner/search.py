@@ -66,7 +66,7 @@ def estimate(clock: Clock, layout: Layout, timing: Timing | None = None) -> Esti
     workload, counts = clock.workload, Counts(clock.workload, layout)
     seconds, busy = timing or clock.simulate(layout)
     memory, sent = counts.fullest, list(map(counts.bytes_sent, counts.fullest_ranks))
-    rows = -(-workload.batch_size // (layout.dp * layout._microbatches))
+    rows = -(-workload.batch_size // (layout.dp * layout.asked_microbatches))
     alone = least_memory(replace(workload, batch_size=rows), Layout(microbatches=1))
     return Estimate(
         layout=layout,

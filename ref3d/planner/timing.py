@@ -187,6 +187,6 @@ def _makespan(
     enough = max(2 + (stages > pp), LONGEST // 2 // stages // pp)
     short, long = (max(end_times(of(n * pp + rest), costs, delay)) for n in (enough - 1, enough))
     busy = [0.0] * pp
-    for (kind, _, stage), rank, _ in of(1)._order:
+    for (kind, _, stage), rank, _ in of(1).order:
         busy[rank] += costs[kind][stage]
     return long + (rounds - enough) * max(long - short, pp * max(busy))

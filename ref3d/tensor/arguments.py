@@ -7,7 +7,7 @@ import numpy as np
 
 from ref3d.arrays import Array, Shape, as_dtype, is_float, namespace
 from ref3d.errors import UsageError, UsageTypeError, whole_number
-from ref3d.layout.placements import Placement
+from ref3d.sharding.placements import Placement
 from ref3d.tensor.mesh import Mesh, lone_mesh
 
 Placements: TypeAlias = Mapping[str, Placement] | None

@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 
 from ref3d.arrays import Array, as_matrix, namespace
-from ref3d.layout.rules import Rule
+from ref3d.sharding.rules import Rule
 from ref3d.tensor.op import Op, custom_op
 
 

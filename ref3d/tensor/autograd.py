@@ -26,8 +26,8 @@ from typing import Any, NamedTuple, TypeAlias
 
 from ref3d.arrays import Array
 from ref3d.errors import UsageError
-from ref3d.layout.placements import Partial, Placement, Replicate, Shard
-from ref3d.layout.sharding import Sharding
+from ref3d.sharding.geometry import Sharding
+from ref3d.sharding.placements import Partial, Placement, Replicate, Shard
 from ref3d.tensor.mesh import Mesh
 from ref3d.tensor.redistribute import redistribute
 

@@ -13,10 +13,10 @@ from typing import Any
 import numpy as np
 
 from ref3d.arrays import Array, to_host
+from ref3d.backends.threads import solo
 from ref3d.comm.communicator import Communicator
-from ref3d.comm.threads import solo
 from ref3d.errors import UsageError, UsageTypeError, whole_number
-from ref3d.layout.sharding import Axes, Coords, Sharding, all_coords, coords_of
+from ref3d.sharding.geometry import Axes, Coords, Sharding, all_coords, coords_of
 from ref3d.tensor.random import Draws
 
 
@@ -40,21 +40,21 @@ class Mesh:
                 f"a mesh of {self.shape} has {needed} ranks, but comm has {comm.size}; "
                 "the sizes of the axes must multiply to the number of ranks"
             )
-        comm._share("Mesh", None, **self.shape)
+        comm.share("Mesh", None, **self.shape)
         self._arrange(comm)
 
     def _arrange(self, comm: Communicator) -> None:
         self.comm, self.xp = comm, comm.xp
-        self._recorder = comm._endpoint.recorder
-        self._axes: Axes = tuple(self.shape.items())
-        self._at: Coords = coords_of(comm.rank, self._axes)
-        self.coords = dict(zip(self.shape, self._at))
-        self._draws = Draws(("mesh",))
+        self.recorder = comm.endpoint.recorder
+        self.axes: Axes = tuple(self.shape.items())
+        self.position: Coords = coords_of(comm.rank, self.axes)
+        self.coords = dict(zip(self.shape, self.position))
+        self.draws = Draws(("mesh",))
         self._groups: dict[tuple[str, ...], Communicator] = {}
-        self._serial = comm._made["collective"]  # two meshes of one comm must not share groups
+        self._serial = comm.collectives_made  # two meshes of one comm must not share groups
 
     @staticmethod
-    def _trusted(comm: Communicator, axes: Mapping[str, int]) -> "Mesh":
+    def unchecked(comm: Communicator, axes: Mapping[str, int]) -> "Mesh":
         """A mesh that the ranks do not check with one another.
 
         On `solo()` it may have more ranks than exist: layers can be described on it, but not run.
@@ -65,7 +65,7 @@ class Mesh:
         return mesh
 
     def __repr__(self) -> str:
-        return f"Mesh({', '.join(f'{name}={size}' for name, size in self._axes)})"
+        return f"Mesh({', '.join(f'{name}={size}' for name, size in self.axes)})"
 
     def group(self, *axes: str) -> Communicator:
         """The ranks that differ from this one only along `axes`, in mesh order."""
@@ -75,31 +75,31 @@ class Mesh:
             ordered = tuple(name for name in self.shape if name in axes)
             if ordered not in self._groups:
                 ranks = list(self._peers(ordered))
-                self._groups[ordered] = self.comm._subgroup(ranks, "+".join(ordered), self._serial)
+                self._groups[ordered] = self.comm.subgroup(ranks, "+".join(ordered), self._serial)
             self._groups[axes] = self._groups[ordered]
         return self._groups[axes]
 
     def _peers(self, axes: tuple[str, ...]) -> dict[int, Coords]:
         """The rank and coordinates of each member of `group(*axes)`."""
-        return _peers(self._axes, self._at, axes)
+        return _peers(self.axes, self.position, axes)
 
-    def _place(self, array: Array) -> Array:
+    def to_device(self, array: Array) -> Array:
         """An array from anywhere, on this mesh's device."""
         return to_host(array) if self.xp is np else self.xp.asarray(array)
 
-    def _read(self, array: Array) -> np.ndarray:
+    def to_host(self, array: Array) -> np.ndarray:
         """Bring a result to the host. That is when a GPU's errors come to light."""
         on_host = to_host(array)
-        self.comm._endpoint.device.check()
+        self.comm.endpoint.device.check()
         return on_host
 
     def _describe(self, name: str, local: Array, sharding: Sharding) -> dict[str, Any]:
         """A tensor, for the trace."""
-        assert self._recorder is not None
-        return self._recorder.tensor(name, local, sharding, self.comm.rank)
+        assert self.recorder is not None
+        return self.recorder.tensor(name, local, sharding, self.comm.rank)
 
-    def _same_as(self, other: "Mesh") -> bool:
-        return self._axes == other._axes and self.comm._members == other.comm._members
+    def same_as(self, other: "Mesh") -> bool:
+        return self.axes == other.axes and self.comm.members == other.comm.members
 
 
 @lru_cache(maxsize=1024)

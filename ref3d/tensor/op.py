@@ -28,10 +28,10 @@ import numpy as np
 import ref3d.tensor.tensor as tensors  # that module imports this one, so take no names from it
 from ref3d.arrays import Array, Shape, as_matrix, column_sums, is_float, widen
 from ref3d.errors import UsageError, UsageTypeError, check_choice
-from ref3d.layout import rules
-from ref3d.layout.moves import route
-from ref3d.layout.rules import UNKNOWN, Plan, Rule
-from ref3d.layout.sharding import Sharding, Slices
+from ref3d.sharding import rules
+from ref3d.sharding.geometry import Sharding, Slices
+from ref3d.sharding.moves import route
+from ref3d.sharding.rules import UNKNOWN, Plan, Rule
 from ref3d.tensor.autograd import Edge, Node, recording, selective, setting
 from ref3d.tensor.recipe import GradientSpec, Kind, recipe_for
 from ref3d.tensor.tracing import trace_op
@@ -74,17 +74,17 @@ class Context:
         """Raise `exception` unless `holds`. On a GPU that waits until a result is next read."""
         if not isinstance(exception, Exception):
             raise UsageTypeError(f"require takes an exception, such as ValueError({exception!r})")
-        self._mesh.comm._endpoint.device.require(holds, exception)
+        self._mesh.comm.endpoint.device.require(holds, exception)
 
     def shape(self, operand: str) -> Shape:
         """An operand's global shape."""
-        return self._sharding(operand).shape
+        return self._operand_sharding(operand).shape
 
     def slices(self, operand: str) -> Slices:
         """The part of an operand that this rank's local array is."""
-        return self._sharding(operand).slices(self._mesh._at)
+        return self._operand_sharding(operand).slices(self._mesh.position)
 
-    def _sharding(self, operand: str) -> Sharding:
+    def _operand_sharding(self, operand: str) -> Sharding:
         check_choice("operand", operand, self._names)
         return self._plan.operands[self._names.index(operand)] or Sharding((), (), ())
 
@@ -133,7 +133,7 @@ class Op:
         """Run under this rule, or under a finished plan."""
         mesh, operands, kinds = self._on_one_mesh(operands)
         try:
-            recipe = recipe_for(rule, self._operands, mesh._at, *kinds)
+            recipe = recipe_for(rule, self._operands, mesh.position, *kinds)
         except UsageError as error:
             raise UsageError(f"{self.name}: {error}") from None
         if recipe.must_move:
@@ -143,7 +143,7 @@ class Op:
 
         if self._takes_context:
             options = options | {"ctx": context}
-        began = time.time() if mesh._recorder else None
+        began = time.time() if mesh.recorder else None
         arrays = [widen(x.local) if kind else x for x, kind in zip(operands, kinds)]
         out = self._kernel(*arrays, **options)
         out, extras = out if isinstance(out, tuple) else (out, {})
@@ -161,7 +161,7 @@ class Op:
             values.update(zip(self._operands, operands))
             edges = [self._edge(spec, values) for spec in recipe.gradients]
             node = Node(result, edges, is_weight=recipe.is_view and edges[0].source.is_weight)
-        y = tensors.ParallelTensor._wrap(out, mesh, result, node)
+        y = tensors.ParallelTensor.wrap(out, mesh, result, node)
         if began:
             given = {k: x for k, x, kind in zip(self._operands, operands, kinds) if kind}
             trace_op(self.name, began, given, y)
@@ -176,9 +176,9 @@ class Op:
                 kinds.append(None)
                 has_arrays |= type(x) not in _SCALARS
                 continue
-            kinds.append((x._sharding, x.dtype, x._origin is not None))
+            kinds.append((x.sharding, x.dtype, x.origin is not None))
             mesh = mesh or x.mesh
-            if x.mesh is not mesh and not x.mesh._same_as(mesh):
+            if x.mesh is not mesh and not x.mesh.same_as(mesh):
                 raise UsageError(
                     f"{self.name} got tensors on two meshes, {mesh} and {x.mesh}; "
                     "pass one mesh to both when you make them"
@@ -196,28 +196,28 @@ class Op:
         )
 
     def _fit(self, name: str, x: Any, needed: Sharding | None) -> Any:
-        if needed is None or x._sharding is needed:
+        if needed is None or x.sharding is needed:
             return x
-        moves = [move for move in route(x._sharding, needed) if move.communicates]
+        moves = [move for move in route(x.sharding, needed) if move.communicates]
         if moves and _explicit.get():
-            before = x._sharding.by_axis()
+            before = x.sharding.by_axis()
             change = {axis: p for axis, p in needed.by_axis().items() if p != before[axis]}
             raise UsageError(
                 f"{self.name} would need a hidden {moves[0].kind}, which explicit() forbids. "
-                f"Its operand {name}\n  is laid out as {x._sharding}\n  but must be    {needed}\n"
+                f"Its operand {name}\n  is laid out as {x.sharding}\n  but must be    {needed}\n"
                 f"Call .redistribute({change}) on it first."
             )
-        return x._moved_to(needed, f"{self.name} cannot work on its operand {name} as it lies")
+        return x.moved_to(needed, f"{self.name} cannot work on its operand {name} as it lies")
 
     def _complete(self, result: Sharding, local_shape: Shape, mesh: Mesh) -> Sharding:
         """Fill in the lengths that the rule leaves to the kernel."""
         if UNKNOWN in result.shape and len(local_shape) == len(result.shape):
             shape = tuple(n if old == UNKNOWN else old for old, n in zip(result.shape, local_shape))
             result = Sharding(shape, result.axes, result.placements)
-        if local_shape != result.local_shape(mesh._at):
+        if local_shape != result.local_shape(mesh.position):
             raise UsageError(
                 f"the kernel of {self.name} returned shape {local_shape}, but its rule gives "
-                f"this rank {result.local_shape(mesh._at)}; correct the one or the other"
+                f"this rank {result.local_shape(mesh.position)}; correct the one or the other"
             )
         return result
 
@@ -237,7 +237,7 @@ class Op:
                 f"{', '.join(values)}, or an extra that the kernel returns"
             ) from None
         call = partial(self._differentiate, function, spec)
-        return Edge(values[name]._origin, spec.sharding, call, saved)
+        return Edge(values[name].origin, spec.sharding, call, saved)
 
     def _differentiate(
         self, function: Any, spec: GradientSpec, g: Array, saved: dict[str, Any]

@@ -30,7 +30,7 @@ def operators(op: Op) -> tuple[Operator, Operator, Operator]:
             raise UsageError("change a weight inside `with ref3d.no_grad():`, or write x = x + ...")
         if (result := plain(x, other)).shape != x.shape:
             raise UsageError(f"cannot store shape {result.shape} in a weight of shape {x.shape}")
-        x.local[...] = result._moved_to(x._sharding, "the result goes into the weight").local
+        x.local[...] = result.moved_to(x.sharding, "the result goes into the weight").local
         return x
 
     return plain, lambda x, other: op(_operand(other), x), augmented

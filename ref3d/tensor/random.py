@@ -16,7 +16,7 @@ import numpy as np
 
 from ref3d.arrays import Array, Shape, row_blocks
 from ref3d.errors import UsageTypeError
-from ref3d.layout.sharding import Slices, shape_of
+from ref3d.sharding.geometry import Slices, shape_of
 
 Key: TypeAlias = int | str | tuple["Key", ...]
 

@@ -6,9 +6,9 @@ from typing import NamedTuple, TypeAlias
 import numpy as np
 
 from ref3d.arrays import Shape, is_float, is_half
-from ref3d.layout import rules
-from ref3d.layout.rules import Plan, Rule
-from ref3d.layout.sharding import Coords, Sharding
+from ref3d.sharding import rules
+from ref3d.sharding.geometry import Coords, Sharding
+from ref3d.sharding.rules import Plan, Rule
 from ref3d.tensor.autograd import gradient_sharding
 
 # An operand's sharding, its dtype, and whether it needs a gradient; or None for a plain number.

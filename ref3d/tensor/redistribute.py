@@ -1,8 +1,8 @@
 """Carry out the moves that `layout.moves` plans."""
 
 from ref3d.arrays import Array, namespace
-from ref3d.layout.moves import Move, route
-from ref3d.layout.sharding import Sharding, Slices, shape_of
+from ref3d.sharding.geometry import Sharding, Slices, shape_of
+from ref3d.sharding.moves import Move, route
 from ref3d.tensor.mesh import Mesh
 from ref3d.trace.recorder import scope
 
@@ -13,7 +13,7 @@ def redistribute(
     """This rank's array under `target`, given its array under `source`. The rest is for traces."""
     for move in route(source, target) if source is not target else ():
         axis, ranks = source.axes[move.axis]
-        if ranks > 1 and (recorder := mesh._recorder):
+        if ranks > 1 and (recorder := mesh.recorder):
             before = mesh._describe(name or "before", local, move.before)
             with scope(
                 recorder, "move", move.kind, about=axis, why=why, operands=[before]
@@ -28,7 +28,7 @@ def redistribute(
 def _move(local: Array, move: Move, mesh: Mesh) -> Array:
     xp, axis = namespace(local), move.before.axes[move.axis][0]
     comm = mesh.group(axis)
-    had, gets = move.before.slices(mesh._at), move.after.slices(mesh._at)
+    had, gets = move.before.slices(mesh.position), move.after.slices(mesh.position)
     match move.kind:
         case "slice":
             return local[_part(had, gets)].copy()  # a view would keep the whole array alive

@@ -9,8 +9,8 @@ from functools import lru_cache, partial
 import numpy as np
 
 from ref3d.arrays import Array, namespace
-from ref3d.layout.rules import Rule
-from ref3d.layout.sharding import shape_of
+from ref3d.sharding.geometry import shape_of
+from ref3d.sharding.rules import Rule
 from ref3d.tensor.op import Context, Op
 
 Dims = tuple[int, ...]

@@ -16,9 +16,9 @@ from typing import NamedTuple
 from ref3d.arrays import Array, namespace
 from ref3d.comm.communicator import Communicator
 from ref3d.errors import UsageError, UsageTypeError
-from ref3d.layout.placements import Shard
-from ref3d.layout.rules import Plan
-from ref3d.layout.sharding import Sharding, shape_of
+from ref3d.sharding.geometry import Sharding, shape_of
+from ref3d.sharding.placements import Shard
+from ref3d.sharding.rules import Plan
 from ref3d.tensor.op import Context, Op
 from ref3d.tensor.tensor import ParallelTensor
 
@@ -93,14 +93,14 @@ def summa(
     def in_blocks(x: ParallelTensor) -> Sharding:
         """Keep cuts that are already the right ones, even or not."""
         own = {
-            name: x.placements[name] if x._sharding.splitters(dim) == (index[name],) else Shard(dim)
+            name: x.placements[name] if x.sharding.splitters(dim) == (index[name],) else Shard(dim)
             for dim, name in enumerate(names)
         }
-        return Sharding.of(x.shape, mesh._axes, own)
+        return Sharding.of(x.shape, mesh.axes, own)
 
     left, right = in_blocks(a), in_blocks(b)
     blocks = {rows: left.by_axis()[rows], columns: right.by_axis()[columns]}
-    result = Sharding.of((a.shape[0], b.shape[1]), mesh._axes, blocks)
+    result = Sharding.of((a.shape[0], b.shape[1]), mesh.axes, blocks)
     sizes = left.pieces(index[columns]), right.pieces(index[rows])
     edges = sorted({0, *accumulate(sizes[0]), *accumulate(sizes[1])})
     of_a = _locate(edges, sizes[0], mesh.group(columns))

@@ -14,17 +14,17 @@ import numpy as np
 
 from ref3d.arrays import Array, Shape, is_float
 from ref3d.errors import OutOfRangeError, UsageError, UsageTypeError, whole_number
-from ref3d.layout.drawing import SMALL, Drawing, small_values
-from ref3d.layout.placements import Partial, Placement, Replicate, positive_dim
-from ref3d.layout.rules import Rule
-from ref3d.layout.sharding import (
+from ref3d.sharding.drawing import SMALL, Drawing, small_values
+from ref3d.sharding.geometry import (
     Sharding,
     Slices,
     check_placements,
     format_slices,
     sharding_of_shards,
 )
-from ref3d.layout.views import plan_reshape, plan_slice
+from ref3d.sharding.placements import Partial, Placement, Replicate, positive_dim
+from ref3d.sharding.rules import Rule
+from ref3d.sharding.views import plan_reshape, plan_slice
 from ref3d.tensor import arithmetic, reductions, views
 from ref3d.tensor.arguments import (
     Placements,
@@ -50,8 +50,8 @@ class ParallelTensor:
     mesh: Mesh
     dtype: np.dtype
     name = ""  # for traces and drawings
-    _sharding: Sharding
-    _origin: Origin | None  # where gradients go; None if none is needed
+    sharding: Sharding
+    origin: Origin | None  # where gradients go; None if none is needed
 
     __array_ufunc__ = None  # makes `array @ tensor` ours to answer
 
@@ -59,12 +59,12 @@ class ParallelTensor:
         raise UsageTypeError("make a ParallelTensor with from_dense, from_local or zeros")
 
     @staticmethod
-    def _wrap(
+    def wrap(
         local: Array, mesh: Mesh, sharding: Sharding, origin: Origin | None = None
     ) -> ParallelTensor:
         x = object.__new__(ParallelTensor)
         x.local, x.mesh, x.dtype = local, mesh, local.dtype
-        x._sharding, x._origin = sharding, origin
+        x.sharding, x.origin = sharding, origin
         return x
 
     @staticmethod
@@ -78,11 +78,11 @@ class ParallelTensor:
     ) -> ParallelTensor:
         """Each rank copies its part of `array`, which all of them hold. Nothing is sent."""
         mesh, array = check_mesh(mesh, placements), as_numbers(array)
-        sharding = Sharding.of(array.shape, mesh._axes, placements)
-        local = mesh._place(array[sharding.slices(mesh._at)]).copy()
-        if any(p == Partial() and at > 0 for p, at in zip(sharding.placements, mesh._at)):
+        sharding = Sharding.of(array.shape, mesh.axes, placements)
+        local = mesh.to_device(array[sharding.slices(mesh.position)]).copy()
+        if any(p == Partial() and at > 0 for p, at in zip(sharding.placements, mesh.position)):
             local[...] = 0
-        return ParallelTensor._wrap(local, mesh, sharding)._made("from_dense", name, requires_grad)
+        return ParallelTensor.wrap(local, mesh, sharding)._made("from_dense", name, requires_grad)
 
     @staticmethod
     def from_local(
@@ -95,14 +95,14 @@ class ParallelTensor:
     ) -> ParallelTensor:
         """Adopt each rank's array, uncopied. The ranks swap shapes to find the global one."""
         mesh = check_mesh(mesh, placements)
-        local, named = mesh._place(as_numbers(local)), check_placements(mesh._axes, placements)
+        local, named = mesh.to_device(as_numbers(local)), check_placements(mesh.axes, placements)
         axes = _shared_axes(mesh, named)
         kinds = {axis: type(named.get(axis, Replicate())).__name__ for axis in axes}
         agreed = {"dtype": str(local.dtype), "placements": tuple(kinds.values())}
-        shapes = mesh.group(*axes)._share("from_local", local.shape, **agreed)
+        shapes = mesh.group(*axes).share("from_local", local.shape, **agreed)
         by_coords = dict(zip(mesh._peers(axes).values(), shapes))
-        sharding = sharding_of_shards(by_coords, mesh._axes, placements)
-        return ParallelTensor._wrap(local, mesh, sharding)._made("from_local", name, requires_grad)
+        sharding = sharding_of_shards(by_coords, mesh.axes, placements)
+        return ParallelTensor.wrap(local, mesh, sharding)._made("from_local", name, requires_grad)
 
     @staticmethod
     def zeros(
@@ -115,68 +115,68 @@ class ParallelTensor:
         name: str = "",
     ) -> ParallelTensor:
         mesh = check_mesh(mesh, placements)
-        sharding = Sharding.of(check_shape(shape), mesh._axes, placements)
-        local = mesh.xp.zeros(sharding.local_shape(mesh._at), check_dtype(dtype))
-        return ParallelTensor._wrap(local, mesh, sharding)._made("zeros", name, requires_grad)
+        sharding = Sharding.of(check_shape(shape), mesh.axes, placements)
+        local = mesh.xp.zeros(sharding.local_shape(mesh.position), check_dtype(dtype))
+        return ParallelTensor.wrap(local, mesh, sharding)._made("zeros", name, requires_grad)
 
     def _made(self, how: str, name: str, requires_grad: bool) -> ParallelTensor:
         self.name, self.requires_grad = str(name), requires_grad
-        if recorder := self.mesh._recorder:
+        if recorder := self.mesh.recorder:
             recorder.add("tensor", how, result=self._described(), lines=recorder.lines())
         return self
 
     def _described(self, role: str = "") -> dict[str, Any]:
-        return self.mesh._describe(self.name or role, self.local, self._sharding)
+        return self.mesh._describe(self.name or role, self.local, self.sharding)
 
     # Layout
 
     @property
     def shape(self) -> Shape:
-        return self._sharding.shape
+        return self.sharding.shape
 
     @property
     def ndim(self) -> int:
         return len(self.shape)
 
     def numel(self) -> int:
-        return self._sharding.numel()
+        return self.sharding.numel()
 
     @property
     def placements(self) -> dict[str, Placement]:
-        return self._sharding.by_axis()
+        return self.sharding.by_axis()
 
     @property
     def slices(self) -> Slices:
         """The part of the global tensor that `local` stands for."""
-        return self._sharding.slices(self.mesh._at)
+        return self.sharding.slices(self.mesh.position)
 
     def redistribute(self, placements: Placements) -> ParallelTensor:
         """The same tensor under other placements. Axes that are left out keep theirs."""
-        target = self._sharding.updated(placements or {})
-        return self if target is self._sharding else self._moved_to(target, "the code asks for it")
+        target = self.sharding.updated(placements or {})
+        return self if target is self.sharding else self.moved_to(target, "the code asks for it")
 
-    def _moved_to(self, target: Sharding, why: str) -> ParallelTensor:
-        if self.local.shape != (expected := self._sharding.local_shape(self.mesh._at)):
+    def moved_to(self, target: Sharding, why: str) -> ParallelTensor:
+        if self.local.shape != (expected := self.sharding.local_shape(self.mesh.position)):
             raise UsageError(
                 f"local has been given shape {self.local.shape}, but this rank's part is "
                 f"{expected}; make a new tensor with from_local"
             )
-        if target is self._sharding:
+        if target is self.sharding:
             return self
-        local = redistribute(self.local, self._sharding, target, self.mesh, why, self.name)
-        moved = ParallelTensor._wrap(local, self.mesh, target, self._origin)
+        local = redistribute(self.local, self.sharding, target, self.mesh, why, self.name)
+        moved = ParallelTensor.wrap(local, self.mesh, target, self.origin)
         moved.name = self.name
         return moved
 
     def to_dense(self) -> np.ndarray:
         """The whole tensor, as a new NumPy array on every rank."""
-        whole = self._moved_to(
-            Sharding.of(self.shape, self.mesh._axes, {}), "to_dense needs it all"
+        whole = self.moved_to(
+            Sharding.of(self.shape, self.mesh.axes, {}), "to_dense needs it all"
         ).local
-        return self.mesh._read(whole.copy() if whole is self.local else whole)
+        return self.mesh.to_host(whole.copy() if whole is self.local else whole)
 
     def __repr__(self) -> str:
-        holds = "holds a term of" if Partial() in self._sharding.placements else "holds"
+        holds = "holds a term of" if Partial() in self.sharding.placements else "holds"
         return (
             f"{type(self).__name__}(shape={self.shape}, dtype={self.dtype}, "
             f"placements={self.placements}, rank {self.mesh.comm.rank} {holds} "
@@ -186,9 +186,9 @@ class ParallelTensor:
     def draw(self) -> Drawing:
         """Who holds what, with the numbers if they are few. All ranks call it together."""
         axes = _shared_axes(self.mesh, self.placements)
-        values = self.mesh.group(*axes)._share("draw", small_values(self.local, self.numel()))
+        values = self.mesh.group(*axes).share("draw", small_values(self.local, self.numel()))
         return Drawing.of_tensor(
-            self.name, self._sharding, dict(zip(self.mesh._peers(axes), values))
+            self.name, self.sharding, dict(zip(self.mesh._peers(axes), values))
         )
 
     def _repr_html_(self) -> str:
@@ -196,19 +196,19 @@ class ParallelTensor:
         held: dict[int, Any] = dict.fromkeys(range(self.mesh.comm.size))
         if self.numel() <= SMALL:
             held[self.mesh.comm.rank] = small_values(self.local, self.numel())
-        return Drawing.of_tensor(self.name, self._sharding, held)._repr_html_()
+        return Drawing.of_tensor(self.name, self.sharding, held)._repr_html_()
 
     # Autograd
 
     @property
     def requires_grad(self) -> bool:
-        return self._origin is not None
+        return self.origin is not None
 
     @requires_grad.setter
     def requires_grad(self, value: bool) -> None:
         if value and not is_float(self.dtype):
             raise UsageTypeError(f"only floats have gradients; convert this {self.dtype} first")
-        self._origin = (self._origin or Leaf(self._sharding)) if value else None
+        self.origin = (self.origin or Leaf(self.sharding)) if value else None
 
     def _needing_grad(self, value: bool) -> ParallelTensor:
         self.requires_grad = value
@@ -217,54 +217,54 @@ class ParallelTensor:
     @property
     def grad(self) -> ParallelTensor | None:
         """The sum of the gradients so far. It is Partial where ranks each saw part of the work."""
-        grad = getattr(self._origin, "grad", None) if self._is_weight() else None
+        grad = getattr(self.origin, "grad", None) if self._is_weight() else None
         if grad is None:
             return None
-        tensor = ParallelTensor._wrap(grad.local, self.mesh, grad.sharding)
+        tensor = ParallelTensor.wrap(grad.local, self.mesh, grad.sharding)
         tensor.name = self.name and f"{self.name}.grad"
         return tensor
 
     @grad.setter
     def grad(self, value: ParallelTensor | None) -> None:
-        if isinstance(self._origin, Leaf):
-            self._origin.grad = None if value is None else self._as_gradient(value)
+        if isinstance(self.origin, Leaf):
+            self.origin.grad = None if value is None else self._as_gradient(value)
         elif value is not None:
             raise UsageError("only a tensor that was made with requires_grad=True has a grad")
 
     def _is_weight(self) -> bool:
         """Whether this tensor was made with requires_grad, rather than computed or moved."""
-        origin = self._origin
-        return isinstance(origin, Leaf) and origin.is_weight and origin.sharding is self._sharding
+        origin = self.origin
+        return isinstance(origin, Leaf) and origin.is_weight and origin.sharding is self.sharding
 
     def _as_gradient(self, value: Any) -> Gradient:
         if not isinstance(value, ParallelTensor):
             value = ParallelTensor.from_dense(value, self.mesh)
-        if value.shape != self.shape or not value.mesh._same_as(self.mesh):
+        if value.shape != self.shape or not value.mesh.same_as(self.mesh):
             raise UsageError(
                 f"a gradient needs its tensor's shape {self.shape} and {self.mesh}, "
                 f"not {value.shape} and {value.mesh}"
             )
         value = value.astype(self.dtype)
-        return Gradient(value.local, value._sharding)
+        return Gradient(value.local, value.sharding)
 
     def backward(self, gradient: Any = None) -> None:
         """Add to the `grad` of every tensor that this one was computed from."""
-        if self._origin is None:
+        if self.origin is None:
             raise UsageError("backward needs a tensor computed from one with requires_grad=True")
         if gradient is not None:
             seed = self._as_gradient(gradient)
         elif self.numel() == 1:
-            seed = Gradient(self.mesh.xp.ones_like(self.local), summed(self._sharding))
+            seed = Gradient(self.mesh.xp.ones_like(self.local), summed(self.sharding))
         else:
             raise UsageError(
                 f"backward needs a single value, not shape {self.shape}; "
                 "call .sum().backward(), or pass a gradient of that shape"
             )
-        Backward(self._origin, seed, self.mesh).run()
+        Backward(self.origin, seed, self.mesh).run()
 
     def detach(self) -> ParallelTensor:
         """The same values, cut off from autograd."""
-        return ParallelTensor._wrap(self.local, self.mesh, self._sharding)
+        return ParallelTensor.wrap(self.local, self.mesh, self.sharding)
 
     # Arithmetic
 
@@ -381,8 +381,8 @@ class ParallelTensor:
 
     def reshape(self, *shape: Any) -> ParallelTensor:
         lengths = as_sequence(shape[0]) if len(shape) == 1 else shape
-        plan = plan_reshape(self._sharding, views.parse_shape(lengths, self.shape))
-        local_shape = plan.result.local_shape(self.mesh._at)
+        plan = plan_reshape(self.sharding, views.parse_shape(lengths, self.shape))
+        local_shape = plan.result.local_shape(self.mesh.position)
         return views.reshape.apply(plan, [self], {"local_shape": local_shape})
 
     def narrow(self, dim: int, start: int, length: int) -> ParallelTensor:
@@ -398,7 +398,7 @@ class ParallelTensor:
 
     def __getitem__(self, index: Any) -> ParallelTensor:
         picked, shape = views.parse_index(index, self.shape)
-        taken = views.take.apply(plan_slice(self._sharding, picked), [self], {"picked": picked})
+        taken = views.take.apply(plan_slice(self.sharding, picked), [self], {"picked": picked})
         return taken if taken.shape == shape else taken.reshape(shape)
 
     def __iter__(self) -> Iterator[ParallelTensor]:

@@ -18,7 +18,7 @@ if TYPE_CHECKING:
 def trace_op(
     name: str, began: float, operands: Mapping[str, ParallelTensor], y: ParallelTensor
 ) -> None:
-    mesh, recorder, incoming = y.mesh, y.mesh._recorder, summed(y._sharding)
+    mesh, recorder, incoming = y.mesh, y.mesh.recorder, summed(y.sharding)
     assert recorder is not None
     record = partial(recorder.add, name=name, lines=recorder.lines())  # backward shows these too
     before = [x._described(role) for role, x in operands.items()]
@@ -35,6 +35,6 @@ def trace_op(
         return grad
 
     differentiable = [x.name or role for role, x in operands.items() if x.requires_grad]
-    for edge, about in zip(getattr(y._origin, "edges", ()), differentiable):
+    for edge, about in zip(getattr(y.origin, "edges", ()), differentiable):
         # Weakly, or the edge would keep itself, and so its saved arrays, alive.
         edge.function = partial(traced, edge.function, weakref.ref(edge), about)

@@ -10,9 +10,9 @@ import numpy as np
 
 from ref3d.arrays import Array, Shape, namespace
 from ref3d.errors import OutOfRangeError, UsageError, UsageTypeError, whole_number
-from ref3d.layout.rules import Rule
-from ref3d.layout.sharding import Slices, shape_of
-from ref3d.layout.views import within
+from ref3d.sharding.geometry import Slices, shape_of
+from ref3d.sharding.rules import Rule
+from ref3d.sharding.views import within
 from ref3d.tensor.op import Context, Op
 
 

@@ -11,9 +11,9 @@ import numpy as np
 
 from ref3d.arrays import is_float, widen
 from ref3d.errors import Ref3dError
-from ref3d.layout.drawing import format_ranks
-from ref3d.layout.placements import Partial, Replicate
-from ref3d.layout.sharding import Coords, Sharding, Slices, all_coords, format_slices
+from ref3d.sharding.drawing import format_ranks
+from ref3d.sharding.geometry import Coords, Sharding, Slices, all_coords, format_slices
+from ref3d.sharding.placements import Partial, Replicate
 
 
 class DifferenceError(Ref3dError, AssertionError):

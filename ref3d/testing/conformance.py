@@ -11,9 +11,9 @@ from typing import Any
 import numpy as np
 
 from ref3d.arrays import Array, Shape, as_dtype, namespace, to_host, widen
+from ref3d.backends.launch import launch
 from ref3d.comm.algorithms import ALGORITHMS
 from ref3d.comm.communicator import Communicator
-from ref3d.comm.launch import launch
 from ref3d.errors import DeadlockError, MismatchError, RankError, Ref3dError
 
 DTYPES = (

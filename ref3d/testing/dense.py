@@ -19,12 +19,12 @@ import numpy as np
 from numpy.random import default_rng
 
 from ref3d.arrays import is_float, is_half, wide_dtype, widen
+from ref3d.backends.launch import launch
+from ref3d.backends.threads import solo
 from ref3d.comm.communicator import Communicator
-from ref3d.comm.launch import launch
-from ref3d.comm.threads import solo
 from ref3d.errors import UsageError, UsageTypeError, check_number, whole_number
-from ref3d.layout.placements import Partial
-from ref3d.layout.sharding import Sharding, all_coords, sharding_of_shards
+from ref3d.sharding.geometry import Sharding, all_coords, sharding_of_shards
+from ref3d.sharding.placements import Partial
 from ref3d.tensor import Mesh
 from ref3d.testing.compare import DifferenceError, Held, Tolerance, compare, distance, largest
 from ref3d.testing.sharded import Sharded, spell
@@ -98,13 +98,13 @@ class Case:
     gradients: bool
 
     def on_rank(self, comm: Communicator) -> Outcome:
-        return self._run(Mesh._trusted(comm, self.axes), self.inputs)
+        return self._run(Mesh.unchecked(comm, self.axes), self.inputs)
 
     def dense(self, jitter_seed: int | None = None) -> dict[str, np.ndarray]:
         jitter = None if jitter_seed is None else partial(_jitter, default_rng(jitter_seed))
         inputs = self.inputs | self.jittered(jitter_seed)
         whole = {k: Sharded(x.array) if isinstance(x, Sharded) else x for k, x in inputs.items()}
-        outcome = self._run(Mesh._trusted(solo(), dict.fromkeys(self.axes, 1)), whole, jitter)
+        outcome = self._run(Mesh.unchecked(solo(), dict.fromkeys(self.axes, 1)), whole, jitter)
         return {name: piece.local for name, piece in (outcome.outputs | outcome.gradients).items()}
 
     def jittered(self, seed: int | None) -> dict[str, Sharded]:

@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 
 from ref3d.arrays import as_dtype, is_float, widen
-from ref3d.layout.placements import Partial, Placement
+from ref3d.sharding.placements import Partial, Placement
 from ref3d.tensor import Mesh, ParallelTensor
 from ref3d.testing.compare import largest
 

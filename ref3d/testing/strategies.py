@@ -15,9 +15,9 @@ except ImportError as error:
 
 from ref3d.arrays import Shape
 from ref3d.comm.algorithms import ALGORITHMS
-from ref3d.layout.placements import Partial, Placement, Replicate, Shard, even_sizes
 from ref3d.models import GPTConfig
 from ref3d.pipeline.schedules import SCHEDULES
+from ref3d.sharding.placements import Partial, Placement, Replicate, Shard, even_sizes
 from ref3d.testing.sharded import Sharded
 from ref3d.training import Layout
 from ref3d.training.layout import RECOMPUTE, ZERO_STAGES

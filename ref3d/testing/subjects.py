@@ -15,9 +15,9 @@ import numpy as np
 
 from ref3d.arrays import Shape, is_float, to_host
 from ref3d.errors import UsageTypeError
-from ref3d.layout.placements import Placement, Shard
-from ref3d.layout.sharding import Sharding
 from ref3d.nn.module import Module, Parameter
+from ref3d.sharding.geometry import Sharding
+from ref3d.sharding.placements import Placement, Shard
 from ref3d.tensor import Mesh, ParallelTensor
 from ref3d.tensor.autograd import summed
 from ref3d.testing.sharded import noise
@@ -52,7 +52,7 @@ def by_name(result: Any) -> dict[str, Any]:
 
 
 def _piece(x: ParallelTensor) -> Piece:
-    return Piece(to_host(x.local), x._sharding)
+    return Piece(to_host(x.local), x.sharding)
 
 
 def source(function: Any) -> str:
@@ -117,7 +117,7 @@ class OnTensors:
 
 
 def _zero(x: ParallelTensor) -> ParallelTensor:
-    return ParallelTensor._wrap(x.mesh.xp.zeros_like(x.local), x.mesh, x._sharding)
+    return ParallelTensor.wrap(x.mesh.xp.zeros_like(x.local), x.mesh, x.sharding)
 
 
 @dataclass(frozen=True)
@@ -148,14 +148,14 @@ class ByHand:
         if len(outputs) != 1:
             raise UsageTypeError("with a backward, the function must return one array")
         y = ParallelTensor.from_local(next(iter(results.values())), mesh, self.output)
-        g = ParallelTensor.from_dense(cotangent(y.shape, 0), mesh, summed(y._sharding).by_axis())
+        g = ParallelTensor.from_dense(cotangent(y.shape, 0), mesh, summed(y.sharding).by_axis())
         grads = call(self.backward, g.local.astype(y.dtype))
         grads = grads if isinstance(grads, tuple | list) else [grads]
         if len(grads) != len(inputs):
             raise UsageTypeError(f"backward must return {len(inputs)} gradients, one per input")
         gradients = {
             f"the gradient of {name}": Piece(
-                to_host(0 * x.local if grad is None else grad), _cuts(x._sharding)
+                to_host(0 * x.local if grad is None else grad), _cuts(x.sharding)
             )
             for (name, x), grad in zip(inputs.items(), grads)
             if isinstance(x, ParallelTensor) and is_float(x.dtype)

@@ -9,12 +9,12 @@ from typing import Any
 import numpy as np
 
 from ref3d.arrays import is_float, to_host
+from ref3d.backends.launch import launch
+from ref3d.backends.threads import solo
 from ref3d.comm.communicator import Communicator
-from ref3d.comm.launch import launch
-from ref3d.comm.threads import solo
 from ref3d.errors import UsageError
-from ref3d.layout.sharding import Sharding
 from ref3d.nn.module import named_parameters
+from ref3d.sharding.geometry import Sharding
 from ref3d.tensor import Mesh
 from ref3d.testing.compare import EXACT, DifferenceError, Held, Tolerance, compare
 from ref3d.training import Layout, Trainer
@@ -154,19 +154,19 @@ def _float64(x: Any) -> Any:
 
 def _snapshots(trainer: Trainer, batch: tuple[Any, Any]) -> Iterator[Snapshot]:
     """Take a step. Give its results from cause to effect, and one copy of the model at a time."""
-    result, scalar = trainer.step(*batch), Sharding.of((), trainer.mesh._axes, {})
+    result, scalar = trainer.step(*batch), Sharding.of((), trainer.mesh.axes, {})
     order = list(reversed(named_parameters(trainer.layers)))  # that of backward
 
     def tensors(kind: str) -> Snapshot:
         own = trainer.state(kind)[kind]
-        return {(kind, k): (own[k]._sharding, to_host(own[k].local)) for k in order if k in own}
+        return {(kind, k): (own[k].sharding, to_host(own[k].local)) for k in order if k in own}
 
     yield {
         ("loss", ""): (scalar, np.array(result.loss)),
         **tensors("gradient"),
         ("gradient norm", ""): (scalar, np.array(result.grad_norm)),
     }
-    yield from map(tensors, ("weight", *trainer.optimizer._state_names))
+    yield from map(tensors, ("weight", *trainer.optimizer.state_names))
 
 
 def _gather(comm: Communicator, snapshot: Snapshot) -> list[Snapshot]:

@@ -12,9 +12,9 @@ from types import FrameType
 from typing import Any, TypeAlias
 
 from ref3d.arrays import Array
-from ref3d.layout.drawing import small_values
-from ref3d.layout.placements import Shard
-from ref3d.layout.sharding import Sharding
+from ref3d.sharding.drawing import small_values
+from ref3d.sharding.geometry import Sharding
+from ref3d.sharding.placements import Shard
 
 Event: TypeAlias = dict[str, Any]
 Site: TypeAlias = tuple[str, int]
@@ -24,11 +24,11 @@ CONTEXT_LINES = 2
 
 PACKAGE = os.path.dirname(os.path.dirname(__file__)) + os.sep
 _MACHINERY = (
-    *(PACKAGE + name + os.sep for name in ("comm", "tensor", "trace")),
+    *(PACKAGE + name + os.sep for name in ("comm", "backends", "tensor", "ops", "trace")),
     os.path.join(PACKAGE, "nn", "module.py"),
     contextlib.__file__,
 )
-RANK_ENTRY = os.path.join(PACKAGE, "comm", "job.py")  # where a walk up a rank's stack ends
+RANK_ENTRY = os.path.join(PACKAGE, "backends", "job.py")  # where a walk up a rank's stack ends
 
 
 class Recorder:

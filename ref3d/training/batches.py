@@ -16,8 +16,8 @@ import numpy as np
 
 from ref3d.arrays import to_host
 from ref3d.errors import UsageError, UsageTypeError
-from ref3d.layout.placements import Shard, consecutive, even_sizes
 from ref3d.pipeline.stage import Layer, Microbatch
+from ref3d.sharding.placements import Shard, consecutive, even_sizes
 from ref3d.tensor import Mesh, ParallelTensor
 from ref3d.tensor.random import Key
 from ref3d.training.layout import Layout

@@ -23,10 +23,10 @@ class Buckets:
         self._of: dict[Layer, list[Bucket]] = {}
         self._layers: Counter[Bucket] = Counter()  # how many of this rank's layers use each
         groups = {
-            ranks: pp._subgroup(ranks, "pp", "tied")
-            for ranks in map(model.holders, model.local_sizes(mesh._at))
+            ranks: pp.subgroup(ranks, "pp", "tied")
+            for ranks in map(model.holders, model.local_sizes(mesh.position))
         }
-        for weights in model.buckets(mesh._at):
+        for weights in model.buckets(mesh.position):
             bucket = Bucket(weights, groups[model.holders(weights[0])], self._zero, optimizer)
             self.all.append(bucket)
             uses = dict.fromkeys(use for weight in weights for use in model.uses[weight])
@@ -37,7 +37,7 @@ class Buckets:
         for name, weight in model.weights.items():
             if pp.rank not in model.holders(weight):
                 vars(weight).pop("local", None)
-                weight._source = partial(_elsewhere, name)
+                weight.source = partial(_elsewhere, name)
         self._due: Counter[Bucket] = Counter()
         self._syncing: list[Bucket] = []
 

@@ -15,8 +15,8 @@ import numpy as np
 from ref3d import limits
 from ref3d.errors import FileError
 from ref3d.files.reading import read_bytes
-from ref3d.layout.sharding import Slices, shape_of
 from ref3d.models.saved import STORED, open_tensors, read_slices
+from ref3d.sharding.geometry import Slices, shape_of
 from ref3d.training.manifest import MANIFEST, RESTORE, Fingerprint, read_manifest
 
 

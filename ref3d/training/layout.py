@@ -37,7 +37,7 @@ class Layout:
         check_choice("recompute", self.recompute, RECOMPUTE)
         Algorithm(self.algorithm, self.node_size)
         if isinstance(self.schedule, str):
-            check_schedule(self.schedule, self.pp, self._microbatches, self.chunks)
+            check_schedule(self.schedule, self.pp, self.asked_microbatches, self.chunks)
             return
         if not isinstance(self.schedule, Schedule):
             object.__setattr__(self, "schedule", Schedule(self.schedule))
@@ -56,11 +56,11 @@ class Layout:
         return {"dp": self.dp, "pp": self.pp, "tp": self.tp}
 
     @property
-    def _microbatches(self) -> int:
+    def asked_microbatches(self) -> int:
         """For a schedule that is given by name."""
         return self.pp if self.microbatches is None else self.microbatches
 
-    def _shortened(self) -> "Layout":
+    def shortened(self) -> "Layout":
         """With the same stages on the same ranks, and a schedule that is quick to make."""
         return replace(self, microbatches=1) if isinstance(self.schedule, str) else self
 
@@ -70,7 +70,7 @@ class Layout:
 
     def make_schedule(self) -> Schedule:
         if isinstance(self.schedule, str):
-            return make_schedule(self.schedule, self.pp, self._microbatches, self.chunks)
+            return make_schedule(self.schedule, self.pp, self.asked_microbatches, self.chunks)
         own = self.schedule
         has = {"pp": len(own.actions), "microbatches": own.microbatches}
         for name, value in (has | {"chunks": own.stages / len(own.actions)}).items():

@@ -7,12 +7,12 @@ from dataclasses import dataclass
 from typing import Any, TypeAlias
 
 from ref3d.arrays import is_half, wide_dtype
-from ref3d.comm.threads import solo
+from ref3d.backends.threads import solo
 from ref3d.errors import TooLargeError, UsageError, UsageTypeError
-from ref3d.layout.placements import Replicate, even_sizes
-from ref3d.layout.sharding import Coords, all_coords
 from ref3d.nn.module import Parameter, named_parameters
 from ref3d.pipeline.stage import Layer, deal
+from ref3d.sharding.geometry import Coords, all_coords
+from ref3d.sharding.placements import Replicate, even_sizes
 from ref3d.tensor import Mesh, ParallelTensor
 from ref3d.training.layout import Layout
 from ref3d.training.optimizers import Optimizer
@@ -75,7 +75,7 @@ class Model:
     @staticmethod
     def on_paper(make_layers: Callable[[Mesh], Layers], layout: Layout) -> "Model":
         """The same, with no rank running."""
-        return Model(make_layers, Mesh._trusted(solo(), layout.mesh_shape), layout)
+        return Model(make_layers, Mesh.unchecked(solo(), layout.mesh_shape), layout)
 
     def _layer(self, name: str, function: Function) -> Layer:
         if not callable(function):
@@ -94,7 +94,7 @@ class Model:
 
     def local_sizes(self, coords: Coords) -> dict[Parameter, int]:
         """The weights of the rank at (dp, pp, tp), with the number of elements in its shard."""
-        return {w: math.prod(w._sharding.local_shape(coords)) for w in self._held[coords[1]]}
+        return {w: math.prod(w.sharding.local_shape(coords)) for w in self._held[coords[1]]}
 
     def buckets(self, coords: Coords) -> list[list[Parameter]]:
         """Pack a rank's trainable weights, last first, which is the order of their gradients."""
@@ -125,7 +125,7 @@ class Model:
             own = even_sizes(whole, self.layout.dp)[coords[0]]
             weights += (own if zero >= 3 else whole) * dtype.itemsize
             gradients += (own if zero >= 2 else whole) * dtype.itemsize
-            copies = len(optimizer._state_names) + is_half(dtype)
+            copies = len(optimizer.state_names) + is_half(dtype)
             state += (own if zero >= 1 else whole) * copies * wide_dtype(dtype).itemsize
         return Memory(weights, gradients, state)
 

@@ -50,7 +50,7 @@ class SGD:
         check_number("momentum", self.momentum, 0, 1)
 
     @property
-    def _state_names(self) -> tuple[str, ...]:
+    def state_names(self) -> tuple[str, ...]:
         return ("velocity",) if self.momentum else ()
 
     def _update(
@@ -78,7 +78,7 @@ class AdamW:
     eps: float = 1e-8
     weight_decay: float = 0.1
 
-    _state_names = ("m", "v")
+    state_names = ("m", "v")
 
     def __post_init__(self) -> None:
         _check_shared(self)

@@ -12,8 +12,8 @@ import numpy as np
 
 from ref3d import limits
 from ref3d.arrays import as_dtype, widen
+from ref3d.backends.launch import launch
 from ref3d.comm.communicator import Communicator
-from ref3d.comm.launch import launch
 from ref3d.errors import UsageError
 from ref3d.models import GPT, GPTConfig
 from ref3d.models.sampling import Sampler

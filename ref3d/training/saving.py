@@ -13,9 +13,9 @@ import numpy as np
 from ref3d.arrays import to_host, widen
 from ref3d.errors import UsageError
 from ref3d.files import folders
-from ref3d.layout.placements import Replicate
 from ref3d.models.recognition import recognise
 from ref3d.models.tokenizer import Tokenizer
+from ref3d.sharding.placements import Replicate
 from ref3d.tensor import ParallelTensor
 from ref3d.training.checkpoint import Checkpoint, fingerprint
 from ref3d.training.manifest import Fingerprint, write_manifest
@@ -33,10 +33,10 @@ def _own_tensors(trainer: Trainer) -> Iterator[tuple[str, str, ParallelTensor]]:
     def is_mine(weight: Any, turn: int) -> bool:
         first_on_tp = at["tp"] == 0 or weight.placements["tp"] != Replicate()
         mine = turn % trainer.layout.dp == at["dp"] and model.holders(weight)[0] == at["pp"]
-        return mine and first_on_tp and 0 not in weight._sharding.local_shape(trainer.mesh._at)
+        return mine and first_on_tp and 0 not in weight.sharding.local_shape(trainer.mesh.position)
 
     for turn, bucket in enumerate(trainer._buckets):
-        flats = {"weight": bucket.master, **dict(zip(trainer.optimizer._state_names, bucket.state))}
+        flats = {"weight": bucket.master, **dict(zip(trainer.optimizer.state_names, bucket.state))}
         for kind, flat in flats.items():
             for weight, tensor in zip(bucket.members, bucket.tensors(flat)):
                 if is_mine(weight, turn):
@@ -135,7 +135,7 @@ def save(
 def load(trainer: Trainer, saved: Checkpoint) -> None:
     comm, manifest, weights = trainer.mesh.comm, saved.manifest, trainer._model.weights
     saved.verify(slice(comm.rank, None, comm.size))
-    kinds = ("weight", *trainer.optimizer._state_names)
+    kinds = ("weight", *trainer.optimizer.state_names)
     stored = {
         (k, n): tuple(t["shape"])
         for k, each in manifest["tensors"].items()
@@ -159,7 +159,7 @@ def load(trainer: Trainer, saved: Checkpoint) -> None:
     def read(weight: Any, kind: str) -> Any:
         if not weight.numel():
             return trainer.mesh.xp.empty(weight.shape)
-        return trainer.mesh._place(saved.read(trainer._model.names[weight], weight.slices, kind))
+        return trainer.mesh.to_device(saved.read(trainer._model.names[weight], weight.slices, kind))
 
     for bucket in trainer._buckets:
         for kind, flat in zip(kinds, [bucket.master, *bucket.state]):

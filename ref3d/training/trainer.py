@@ -15,12 +15,12 @@ from ref3d.arrays import Array, is_half, to_host, widen
 from ref3d.comm.communicator import Communicator
 from ref3d.comm.endpoint import CommStats
 from ref3d.errors import UsageError, UsageTypeError, check_choice, check_number
-from ref3d.layout.placements import Partial
 from ref3d.nn.loss import IGNORE_INDEX
 from ref3d.nn.module import evaluating
 from ref3d.pipeline.activations import Activations
 from ref3d.pipeline.executor import execute
 from ref3d.pipeline.stage import Microbatch, Stage
+from ref3d.sharding.placements import Partial
 from ref3d.tensor import Mesh, ParallelTensor
 from ref3d.tensor.autograd import recording, selective, setting
 from ref3d.tensor.random import Key, check_key
@@ -100,16 +100,16 @@ class Trainer:
 
         model = self._model = Model(make_layers, self.mesh, self.layout)
         self.layers = model.layers
-        if comm._endpoint.on_one_machine and comm.xp is np:
+        if comm.endpoint.on_one_machine and comm.xp is np:
             model.check_fits(self.optimizer)
         needs_scale = any(weight.dtype == np.float16 for weight in model.weights.values())
         self.loss_scale = loss_scale or (LossScale() if needs_scale else None)
         self._grad_scale = 1.0  # what the stored gradients are multiplied by
-        self._activations = Activations(self.mesh._recorder)
+        self._activations = Activations(self.mesh.recorder)
         with self._phase("build the model", "Each rank makes its own shards of its own layers"):
             self._buckets = Buckets(model, self.mesh, self.optimizer)
-        self._frozen = [w for w in model.local_sizes(self.mesh._at) if not w.requires_grad]
-        if recorder := self.mesh._recorder:
+        self._frozen = [w for w in model.local_sizes(self.mesh.position) if not w.requires_grad]
+        if recorder := self.mesh.recorder:
             held = self.stats().memory
             recorder.memory(
                 tensors=0, weights=held.weights, gradients=held.gradients, optimizer=held.optimizer
@@ -191,7 +191,7 @@ class Trainer:
             check_choice("weight", name, self._model.weights)
             if np.shape(array) != (weight := self._model.weights[name]).shape:
                 raise UsageError(f"weight {name} has shape {weight.shape}, not {np.shape(array)}")
-            locals_[weight] = self.mesh._place(to_host(array)[weight.slices])
+            locals_[weight] = self.mesh.to_device(to_host(array)[weight.slices])
         for bucket in self._buckets:
             bucket.load(locals_)
         for weight in filter(locals_.__contains__, self._frozen):
@@ -212,13 +212,13 @@ class Trainer:
         """
         names, known = self._model.names, ("weight", "gradient", "master")
         for kind in kinds:
-            check_choice("kind of state", kind, known + self.optimizer._state_names)
+            check_choice("kind of state", kind, known + self.optimizer.state_names)
         state: dict[str, Any] = {kind: {} for kind in kinds or ("gradient", "weight")}
         if "weight" in state:
             state["weight"] = {names[weight]: weight.detach() * 1 for weight in self._frozen}
         for bucket in self._buckets:
             flats = {"gradient": bucket.own_grad, "weight": bucket.own_weights}
-            flats |= zip(self.optimizer._state_names, bucket.state)
+            flats |= zip(self.optimizer.state_names, bucket.state)
             if is_half(bucket.dtype):
                 flats["master"] = bucket.master
             for kind in filter(flats.__contains__, kinds or flats):
@@ -260,7 +260,7 @@ class Trainer:
 
     def _phase(self, name: str, about: str, kind: str = "phase") -> AbstractContextManager[Any]:
         """A fold in the trace, if there is one."""
-        return scope(self.mesh._recorder, kind, name, about=about)
+        return scope(self.mesh.recorder, kind, name, about=about)
 
     def _cut(self, inputs: Any, targets: Any, step: int, scale: float) -> list[Microbatch]:
         with self._phase("cut the batch", "Each replica takes its rows of each micro-batch"):
@@ -280,7 +280,7 @@ class Trainer:
         terms = self.mesh.xp.zeros(len(own), np.float64)
         for index, term in enumerate(own):
             terms[index] = term
-        return self.mesh.comm.all_reduce(self.mesh._read(terms)).tolist()
+        return self.mesh.comm.all_reduce(self.mesh.to_host(terms)).tolist()
 
     def _learning_rate(self, step: int) -> float:
         lr = self.optimizer.lr(step) if callable(self.optimizer.lr) else self.optimizer.lr

@@ -22,9 +22,9 @@ from ref3d.comm.algorithms import IN_RANK_ORDER
 from ref3d.comm.communicator import Communicator
 from ref3d.comm.endpoint import Handle
 from ref3d.errors import UsageError
-from ref3d.layout.placements import Partial, Replicate, consecutive, even_sizes
-from ref3d.layout.sharding import Sharding
 from ref3d.nn.module import Parameter
+from ref3d.sharding.geometry import Sharding
+from ref3d.sharding.placements import Partial, Replicate, consecutive, even_sizes
 from ref3d.tensor import Mesh, ParallelTensor
 from ref3d.tensor.autograd import Gradient, Leaf
 from ref3d.tensor.redistribute import redistribute
@@ -35,7 +35,7 @@ class _Slot(Leaf):
     """Takes the place of a weight's leaf, and sends its gradients to the bucket."""
 
     def __init__(self, weight: Parameter, bucket: "Bucket", span: slice) -> None:
-        super().__init__(weight._sharding)
+        super().__init__(weight.sharding)
         self.bucket, self.span = bucket, span
 
     def receive(self, gradient: Gradient, mesh: Mesh) -> None:
@@ -60,7 +60,7 @@ class Bucket:
         if self.copied_on_tp and self.tp.size > 1:
             self.dp = _steady(self.dp)
 
-        self.shapes = [weight._sharding.local_shape(mesh._at) for weight in weights]
+        self.shapes = [weight.sharding.local_shape(mesh.position) for weight in weights]
         self.spans = consecutive(map(math.prod, self.shapes))
         self.size = self.spans[-1].stop
         parts = consecutive(even_sizes(self.size, self.dp.size))
@@ -71,17 +71,17 @@ class Bucket:
         for weight, span, view in zip(weights, self.spans, self._views(flat)):
             view[...] = weight.local
             del weight.local  # now, so that the model is never held twice
-            weight._origin, weight._source = _Slot(weight, self, span), partial(self._fetch, weight)
+            weight.origin, weight.source = _Slot(weight, self, span), partial(self._fetch, weight)
         self._lend()
         for copies in (self.dp, self.holders, *[self.tp] * self.copied_on_tp):
             if differs_between(copies, flat):
                 raise UsageError(
-                    f"the ranks on {copies._name} start with different copies of a weight; "
+                    f"the ranks on {copies.name} start with different copies of a weight; "
                     "draw it with nn.Parameter.normal, or from one seed on all ranks"
                 )
         self.own_weights = flat[self.own].copy() if zero == 3 else flat[self.own]
         self.master = widen(self.own_weights)  # the same array, unless the weights have 16 bits
-        self.state = [mesh.xp.zeros_like(self.master) for _ in optimizer._state_names]
+        self.state = [mesh.xp.zeros_like(self.master) for _ in optimizer.state_names]
         whole: Array = None if zero >= 2 else mesh.xp.zeros(self.size, self.dtype)
         self.grad: Array = whole
         self.own_grad = mesh.xp.zeros_like(self.own_weights) if whole is None else whole[self.own]
@@ -110,7 +110,7 @@ class Bucket:
         """Whether the layers still hold what they were lent, and still send gradients here."""
         lent = self._lent or [None] * len(self.members)
         pairs = zip(self.members, lent)
-        return all(vars(w).get("local") is v and isinstance(w._origin, _Slot) for w, v in pairs)
+        return all(vars(w).get("local") is v and isinstance(w.origin, _Slot) for w, v in pairs)
 
     def load(self, locals_: Mapping[Parameter, Array]) -> None:
         """Give some weights new values. The optimizer's state stays."""
@@ -210,7 +210,7 @@ class Bucket:
         """An array that is laid out like `own_grad`, as a copy for each weight."""
         whole = self.dp.all_gather(own) if self.zero else own.copy()
         pairs = zip(self.members, self._views(whole))
-        return [ParallelTensor._wrap(view, self.mesh, weight._sharding) for weight, view in pairs]
+        return [ParallelTensor.wrap(view, self.mesh, weight.sharding) for weight, view in pairs]
 
     def bytes_held(self) -> tuple[int, int, int]:
         """Of weights, of gradients, and of optimizer state with any master weights."""
@@ -236,7 +236,7 @@ def _steady(group: Communicator) -> Communicator:
     An algorithm that follows the hardware may add in another order in each group. Two terms have
     only one order.
     """
-    return group._using(IN_RANK_ORDER) if group.size > 2 else group
+    return group.with_algorithm(IN_RANK_ORDER) if group.size > 2 else group
 
 
 def differs_between(ranks: Communicator, *arrays: Array) -> bool:
@@ -244,4 +244,4 @@ def differs_between(ranks: Communicator, *arrays: Array) -> bool:
     if ranks.size == 1:
         return False
     sums = tuple(zlib.crc32(to_host(array).ravel().view(np.uint8).data) for array in arrays)
-    return len(set(ranks._share("checksum", sums))) > 1
+    return len(set(ranks.share("checksum", sums))) > 1

@@ -13,7 +13,7 @@ from typing import Any
 from ref3d.errors import Ref3dError, UsageError
 from ref3d.files.reading import PathLike
 from ref3d.files.writing import Kind, write_whole
-from ref3d.layout.drawing import Drawing, colour, format_size
+from ref3d.sharding.drawing import Drawing, colour, format_size
 from ref3d.trace import file
 from ref3d.viewer import narration
 from ref3d.viewer.steps import Step, story

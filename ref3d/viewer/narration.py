@@ -6,9 +6,9 @@ from collections.abc import Iterator, Mapping
 from functools import lru_cache
 from typing import Any
 
-from ref3d.layout.drawing import Drawing, format_ranks, format_size
-from ref3d.layout.placements import Partial, Replicate, Shard
-from ref3d.layout.sharding import Sharding
+from ref3d.sharding.drawing import Drawing, format_ranks, format_size
+from ref3d.sharding.geometry import Sharding
+from ref3d.sharding.placements import Partial, Replicate, Shard
 from ref3d.viewer.steps import Step
 
 CALLS = {

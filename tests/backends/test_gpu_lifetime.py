@@ -9,7 +9,7 @@ import pytest
 
 import ref3d
 from ref3d import DeadlockError, RankError
-from ref3d.comm import nccl
+from ref3d.backends import nccl
 
 
 def on_two_ranks(program, gpus, args=()):

@@ -170,7 +170,7 @@ def test_each_mpi_process_may_launch_on_shm():
 
 def test_long_messages_go_in_pieces_and_keep_their_order():
     result = script(3, """
-        from ref3d.comm import mpi
+        from ref3d.backends import mpi
         mpi.PIECE_BYTES = 100
 
         class Limited:
@@ -204,7 +204,7 @@ def test_long_messages_go_in_pieces_and_keep_their_order():
 
 def test_a_message_of_over_2_gib_arrives_whole():
     result = script(2, """
-        from ref3d.comm import mpi
+        from ref3d.backends import mpi
         MPI, _ = mpi._start()
         mailbox = mpi.MpiMailbox(MPI, spin=False)
         marked = [0, 2**30 - 1, 2**30, 2**31 - 1, 2**31, 2**31 + 4]

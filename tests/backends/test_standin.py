@@ -7,7 +7,7 @@ import pytest
 
 import ref3d
 from ref3d import RankError
-from ref3d.comm.nccl import Nccl
+from ref3d.backends.nccl import Nccl
 
 pytestmark = pytest.mark.usefixtures("standin")
 
@@ -46,7 +46,7 @@ def test_it_counts_each_wait_for_the_gpu():
 
 def raw(comm):
     """The real arguments of an NCCL call on four bytes."""
-    device = comm._endpoint.device
+    device = comm.endpoint.device
     device._stream.synchronize()
     x = comm.xp.ones(4, np.uint8)
     x.get()
@@ -126,7 +126,7 @@ def test_a_process_that_is_forked_after_the_gpus_first_use_cannot_use_it():
 def test_its_destroy_waits_for_every_rank(monkeypatch):
     def program(comm):
         if comm.rank == 0:
-            comm._endpoint.device._world.destroy()
+            comm.endpoint.device._world.destroy()
         comm.barrier()
 
     monkeypatch.setenv("STANDIN_WAIT", "1")

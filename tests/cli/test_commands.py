@@ -155,7 +155,7 @@ def test_a_schedule_file_can_be_drawn_and_trained_with(run, tmp_path):
     ],
 )
 def test_a_mistake_exits_2_with_one_line_before_any_rank_starts(run, command, message, monkeypatch):
-    monkeypatch.setattr("ref3d.comm.processes.run", None)
+    monkeypatch.setattr("ref3d.backends.shm.processes.run", None)
     code, out, err = run(command)
     assert (code, out, err.count("\n")) == (2, "", 1)
     assert message in err

@@ -6,9 +6,9 @@ from support import examples
 
 import ref3d
 from ref3d import RankError, Ref3dError
+from ref3d.backends.threads import ThreadTransport
 from ref3d.comm import direct
 from ref3d.comm.algorithms import ALGORITHMS
-from ref3d.comm.threads import ThreadTransport
 from ref3d.testing import assert_backend_conforms
 
 

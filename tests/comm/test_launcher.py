@@ -5,8 +5,8 @@ import os
 import pytest
 from support import python
 
-from ref3d.comm import launcher, registry
-from ref3d.comm.launcher import Launcher
+from ref3d.backends import launcher, registry
+from ref3d.backends.launcher import Launcher
 
 BATCH = {"SLURM_PROCID": 0, "SLURM_LOCALID": 0, "SLURM_NTASKS": 8}
 SRUN = BATCH | {"SLURM_STEP_ID": 0, "SLURM_STEP_NUM_TASKS": 4}

@@ -64,7 +64,7 @@ TOKENS = st.lists(PIECES, max_size=6).map(lambda pieces: [t for piece in pieces 
 def test_streamed_text_is_never_taken_back(fallback, context, new):
     text = fallback.decode_after(context, new)
     for count in range(len(new) + 1):
-        assert text.startswith(fallback._decode_so_far(context, new[:count]))
+        assert text.startswith(fallback.decode_so_far(context, new[:count]))
 
 
 def test_generated_text_is_the_tokenizers_whether_streamed_or_not(fallback, monkeypatch):

@@ -76,7 +76,7 @@ def test_data_parallel_traffic_is_the_zero_papers(m):
 def test_predicted_model_state_is_what_ranks_hold(run):
     config, layout = run
     model = Model.on_paper(lambda mesh: GPT(mesh, config).layers, layout)
-    for at, held in with_trainer(lambda t: (t.mesh._at, t.stats().memory), layout, config):
+    for at, held in with_trainer(lambda t: (t.mesh.position, t.stats().memory), layout, config):
         assert model.memory(at, AdamW()) == held
 
 
@@ -148,7 +148,7 @@ def test_buckets_are_fused_to_their_size_and_start_while_backward_runs(monkeypat
     own = [
         e if e == "backward" else e[1].nbytes
         for e in events
-        if e == "backward" or (e[0]._name, e[0].rank) == ("dp", 0)
+        if e == "backward" or (e[0].name, e[0].rank) == ("dp", 0)
     ]
     sizes = [event for event in own if event != "backward"]
     assert 9000 < max(sizes) <= 10_000

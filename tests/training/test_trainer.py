@@ -8,7 +8,7 @@ from support import TINY, token_batches, with_trainer
 
 import ref3d
 from ref3d import ParallelTensor, RankError, Ref3dError, Shard, nn
-from ref3d.comm.threads import solo
+from ref3d.backends.threads import solo
 from ref3d.training import SGD, AdamW, Layout, LossScale, Trainer, WarmupCosine
 
 

@@ -5,8 +5,8 @@ from hypothesis import strategies as st
 from support import examples, on_mesh
 
 from ref3d import ParallelTensor, Partial, Ref3dError, Replicate, Shard, partition
-from ref3d.layout.moves import route
-from ref3d.layout.sharding import Sharding, all_coords, sharding_of_shards
+from ref3d.sharding.geometry import Sharding, all_coords, sharding_of_shards
+from ref3d.sharding.moves import route
 from ref3d.testing.strategies import meshes, placements, shapes
 
 

@@ -19,8 +19,8 @@ from functools import lru_cache
 from typing import NamedTuple, TypeAlias
 
 from ref3d.errors import UsageError
-from ref3d.layout.placements import Partial, Placement, Replicate, Shard
-from ref3d.layout.sharding import Sharding, normalised
+from ref3d.sharding.geometry import Sharding, normalised
+from ref3d.sharding.placements import Partial, Placement, Replicate, Shard
 
 Labels: TypeAlias = tuple[str, ...]
 UNKNOWN = -1  # the length of a result's dim that no operand has: the kernel decides it

@@ -7,9 +7,9 @@ from dataclasses import dataclass
 from importlib import import_module
 from typing import Any
 
-from ref3d.comm import launcher
+from ref3d.backends import launcher
+from ref3d.backends.job import Job
 from ref3d.comm.devices import gpu_problem
-from ref3d.comm.job import Job
 from ref3d.errors import UnavailableError, UsageError, check_choice
 
 DEVICES = ("cpu", "cuda")
@@ -30,7 +30,9 @@ class Backend:
 
 
 def _module(name: str) -> Any:
-    return import_module(f"ref3d.comm.{name}")  # only on use, so that `import ref3d` stays quick
+    return import_module(
+        f"ref3d.backends.{name}"
+    )  # only on use, so that `import ref3d` stays quick
 
 
 def uses_mpi(backend: str) -> bool:
@@ -49,12 +51,12 @@ def _nccl_problem(world_size: int) -> str | None:
 
 
 BUILT_IN = {
-    "shm": Backend(lambda job: _module("processes").run(job)),
+    "shm": Backend(lambda job: _module("shm.processes").run(job)),
     "threads": Backend(lambda job: _module("threads").run(job)),
     "mpi": Backend(lambda job: _module("mpi").run(job), lambda _: _module("mpi").problem()),
     # NCCL carries the payloads. The headers go beside it, over shared memory or MPI.
     "nccl": Backend(
-        lambda job: _module("mpi" if uses_mpi("nccl") else "processes").run(job),
+        lambda job: _module("mpi" if uses_mpi("nccl") else "shm.processes").run(job),
         _nccl_problem,
         ("cuda",),
     ),

@@ -5,8 +5,8 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 from ref3d import limits
-from ref3d.comm import registry
-from ref3d.comm.job import UNPACKING, Job
+from ref3d.backends import registry
+from ref3d.backends.job import UNPACKING, Job
 from ref3d.comm.transport import T
 from ref3d.errors import UsageError, UsageTypeError, check_number, whole_number
 from ref3d.files.writing import check_output

@@ -15,12 +15,12 @@ import traceback
 from collections.abc import Callable
 from typing import Any, Self
 
+from ref3d.backends.job import Job
+from ref3d.backends.nccl import Nccl
+from ref3d.backends.streams import ClosedOutputError
 from ref3d.comm.communicator import Communicator
 from ref3d.comm.devices import Device, Staged
 from ref3d.comm.endpoint import Endpoint
-from ref3d.comm.job import Job
-from ref3d.comm.nccl import Nccl
-from ref3d.comm.streams import ClosedOutputError
 from ref3d.comm.transport import Transport
 from ref3d.errors import MismatchError, RankError, Ref3dError
 from ref3d.trace.file import RankTrace
@@ -50,10 +50,10 @@ class RankRun:
         try:
             comm = self._connect(transport)
             if job.traced:
-                recorder = comm._endpoint.recorder = Recorder(transport.rank, transport.size)
+                recorder = comm.endpoint.recorder = Recorder(transport.rank, transport.size)
             args = [self._device.adopt(arg) for arg in job.args]
             result = job.fn(comm, *args)
-            comm._endpoint.finish()
+            comm.endpoint.finish()
         except BaseException as error:
             raise _blame(self.rank, error)  # noqa: B904 (it sets its own cause)
         if job.traced:

@@ -8,7 +8,7 @@ from collections.abc import Callable, Iterator, Mapping
 from contextvars import Context, ContextVar
 from typing import Any, Protocol, TextIO
 
-from ref3d.comm import streams as own_streams
+from ref3d.backends import streams as own_streams
 
 
 def label_of(rank: int) -> str:

@@ -19,7 +19,7 @@ from functools import partial
 from multiprocessing.connection import wait
 from typing import Any
 
-from ref3d.comm.output import LabelledLines, label_of
+from ref3d.backends.output import LabelledLines, label_of
 
 # A frame's header: the writer's process, its message's number, the frame's bytes, and whether the
 # frame is the message's last.

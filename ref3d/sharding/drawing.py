@@ -14,8 +14,8 @@ from typing import Any, NamedTuple, TypeAlias
 import numpy as np
 
 from ref3d.arrays import Array, to_host, widen
-from ref3d.layout.placements import Partial, Replicate, Shard
-from ref3d.layout.sharding import Sharding, Slices, coords_of, format_slices, shape_of
+from ref3d.sharding.geometry import Sharding, Slices, coords_of, format_slices, shape_of
+from ref3d.sharding.placements import Partial, Replicate, Shard
 
 SMALL = 48  # a tensor with no more elements than this shows its numbers
 PALETTE = "#9ecbff #ffc38a #a3e3a8 #f7a8bd #cdb8f5 #f2e38a #8fe0dc #d9bfa3".split()

@@ -15,9 +15,10 @@ from collections.abc import Iterator
 from multiprocessing.connection import Connection
 from typing import Any
 
-from ref3d.comm import lifetime, output, streams
-from ref3d.comm.job import Job, unpack_error
-from ref3d.comm.parcel import Parcel
+from ref3d.backends import output, streams
+from ref3d.backends.job import Job, unpack_error
+from ref3d.backends.shm import lifetime
+from ref3d.backends.shm.parcel import Parcel
 from ref3d.errors import CrashError
 
 BLAS_THREADS = (
@@ -46,7 +47,7 @@ def run(job: Job) -> list[Any]:
 def _running_host(ranks: int) -> Iterator[Connection]:
     """The channel to a new host, which has ended with all its ranks when the block is left."""
     path = [os.path.abspath(entry) for entry in sys.path if isinstance(entry, str)]
-    boot = f"import sys; sys.path[:] = {path!r}; from ref3d.comm.host import main; main()"
+    boot = f"import sys; sys.path[:] = {path!r}; from ref3d.backends.shm.host import main; main()"
     streams.reserve_descriptors()
     with contextlib.ExitStack() as cleanup:
         lifeline = os.pipe()

@@ -9,8 +9,8 @@ Partial      all_reduce    reduce_scatter    -
 from dataclasses import dataclass
 from functools import cached_property, lru_cache
 
-from ref3d.layout.placements import Partial, Placement, Replicate, Shard
-from ref3d.layout.sharding import Sharding
+from ref3d.sharding.geometry import Sharding
+from ref3d.sharding.placements import Partial, Placement, Replicate, Shard
 
 # In the order of preference: a move that shrinks the local array makes the later ones cheaper.
 KINDS: dict[tuple[type, type], str] = {

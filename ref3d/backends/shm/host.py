@@ -25,13 +25,14 @@ from typing import IO, Any
 
 import multiprocessing_logging
 
-from ref3d.comm import lifetime, output, parcel, streams
-from ref3d.comm.job import Job, pack_error
-from ref3d.comm.prints import PrintRelay, SharedPipe, piped_streams
-from ref3d.comm.processes import cores
-from ref3d.comm.rank import RankRun
-from ref3d.comm.shm import Inbox, ShmTransport
-from ref3d.comm.watch import Upstream, Watch
+from ref3d.backends import output, streams
+from ref3d.backends.job import Job, pack_error
+from ref3d.backends.rank import RankRun
+from ref3d.backends.shm import lifetime, parcel
+from ref3d.backends.shm.prints import PrintRelay, SharedPipe, piped_streams
+from ref3d.backends.shm.processes import cores
+from ref3d.backends.shm.transport import Inbox, ShmTransport
+from ref3d.backends.shm.watch import Upstream, Watch
 from ref3d.errors import Ref3dError, UsageError
 
 GRACE_SECONDS = 1  # in which to stop the ranks, once the caller has gone

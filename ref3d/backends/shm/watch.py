@@ -9,10 +9,10 @@ import time
 from multiprocessing.connection import Connection, wait
 from typing import IO, Any, TypeAlias
 
+from ref3d.backends.job import Job, pack_error
+from ref3d.backends.shm.prints import PrintRelay
+from ref3d.backends.shm.transport import Inbox, sleepers
 from ref3d.comm.deadlock import find_deadlock, timed_out, whereabouts
-from ref3d.comm.job import Job, pack_error
-from ref3d.comm.prints import PrintRelay
-from ref3d.comm.shm import Inbox, sleepers
 from ref3d.errors import RankError, Ref3dError
 
 WATCH_SECONDS = 0.2

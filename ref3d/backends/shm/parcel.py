@@ -19,8 +19,8 @@ import cloudpickle
 import numpy as np
 
 from ref3d.arrays import as_dtype
+from ref3d.backends.job import UNPACKING, Job
 from ref3d.comm.communicator import Communicator
-from ref3d.comm.job import UNPACKING, Job
 from ref3d.errors import UsageTypeError
 
 CHUNK = 2**20

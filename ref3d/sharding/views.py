@@ -8,9 +8,9 @@ import math
 from functools import lru_cache
 
 from ref3d.arrays import Shape
-from ref3d.layout.placements import Placement, Replicate, Shard, consecutive
-from ref3d.layout.rules import Plan
-from ref3d.layout.sharding import Sharding, normalised
+from ref3d.sharding.geometry import Sharding, normalised
+from ref3d.sharding.placements import Placement, Replicate, Shard, consecutive
+from ref3d.sharding.rules import Plan
 
 
 def within(picked: range, piece: slice) -> range:

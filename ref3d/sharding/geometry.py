@@ -15,7 +15,7 @@ from weakref import WeakValueDictionary
 
 from ref3d.arrays import Shape
 from ref3d.errors import UsageError, UsageTypeError
-from ref3d.layout.placements import (
+from ref3d.sharding.placements import (
     Partial,
     Placement,
     Replicate,

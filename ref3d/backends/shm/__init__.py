@@ -1,0 +1,1 @@
+"""The `shm` backend: a process for each rank, and messages through shared memory."""

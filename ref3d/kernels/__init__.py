@@ -1,0 +1,44 @@
+"""Tuned twins of plain functions. Nobody needs to read on here to learn parallelism.
+
+The definition that a reader meets is the textbook's, marked `@replaceable`. If `cpu` or `cuda`
+has a function of the same name, that runs in its place, on arrays of that device. A property test
+holds each twin to its definition, and REF3D_KERNELS=plain turns all twins off.
+"""
+
+import functools
+import os
+from collections.abc import Callable
+from typing import Any, TypeVar, cast
+
+import numpy as np
+
+from ref3d.arrays import namespace
+from ref3d.errors import UsageError
+from ref3d.kernels import cpu, cuda
+
+Function = TypeVar("Function", bound=Callable[..., Any])
+
+DEFINITIONS: dict[str, Callable[..., Any]] = {}  # every replaceable function, by name
+
+
+def replaceable(plain: Function) -> Function:
+    """Mark a function on bare arrays, of which its first argument is one."""
+    DEFINITIONS[plain.__name__] = plain
+    on_cpu = getattr(cpu, plain.__name__, plain)
+    on_gpu = getattr(cuda, plain.__name__, plain)
+
+    @functools.wraps(plain)
+    def run(first: Any, /, *args: Any, **options: Any) -> Any:
+        if not tuned_kernels_are_on():
+            return plain(first, *args, **options)
+        twin = on_cpu if namespace(first) is np else on_gpu
+        return twin(first, *args, **options)
+
+    return cast(Function, run)
+
+
+def tuned_kernels_are_on() -> bool:
+    choice = os.environ.get("REF3D_KERNELS") or "tuned"
+    if choice not in ("tuned", "plain"):
+        raise UsageError(f"REF3D_KERNELS is {choice!r}; set it to plain or tuned, or unset it")
+    return choice == "tuned"
