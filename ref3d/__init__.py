@@ -2,20 +2,22 @@
 
 Each package imports only from those above it:
 
-    layout     placements, shard geometry and sharding rules
-    partition  named ways to cut an array
+    files      reading that trusts nothing, and writing that loses nothing
+    sharding   placements, shard geometry and sharding rules
     trace      a record of what each rank did
-    viewer     the page that replays one
-    comm       ranks, their messages and `launch`
-    backends   what a third party needs to add one
+    comm       what a collective is
+    backends   how ranks start, and how bytes move between them
+    kernels    tuned twins of the plain definitions
     tensor     Mesh, ParallelTensor and autograd
+    ops        the tensor's arithmetic
     nn         tensor-parallel layers
     models     the transformer, and Hugging Face's names for its parts
     pipeline   schedules, and the executor that runs them
-    training   optimizers, data parallelism and the training step
+    training   data parallelism, ZeRO, optimizers and the training step
     inference  saved models, and generating text with them
     planner    which layout for this model on this cluster
     testing    checks that sharded code equals dense code
+    viewer     the page that replays a trace
     cli        the `ref3d` command
 """
 
@@ -24,11 +26,11 @@ from ref3d.arrays import namespace
 from ref3d.backends.launch import launch
 from ref3d.comm.communicator import Communicator
 from ref3d.errors import DeadlockError, MismatchError, RankError, Ref3dError
+from ref3d.ops.summa import summa
 from ref3d.sharding.placements import Partial, Replicate, Shard
 from ref3d.tensor import Mesh, ParallelTensor
 from ref3d.tensor.autograd import no_grad
 from ref3d.tensor.op import custom_op, explicit
-from ref3d.tensor.summa import summa
 from ref3d.viewer import view
 
 __version__ = "0.1.0"

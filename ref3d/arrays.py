@@ -5,6 +5,7 @@ Kernels never name NumPy: they ask an array for its library with `namespace`.
 
 import math
 import sys
+import zlib
 from collections.abc import Iterator
 from functools import lru_cache
 from typing import Any, TypeAlias
@@ -27,6 +28,10 @@ def namespace(x: Array) -> Any:
 
 def to_host(x: Array) -> np.ndarray:
     return np.asarray(x) if namespace(x) is np else x.get()
+
+
+def checksum(x: Array) -> int:
+    return zlib.crc32(to_host(x).ravel().view(np.uint8).data)
 
 
 def as_dtype(dtype: Any) -> np.dtype:

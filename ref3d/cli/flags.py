@@ -3,6 +3,7 @@
 import argparse
 import math
 import os
+import re
 from collections.abc import Callable, Mapping
 from typing import Any, TypeAlias
 
@@ -37,6 +38,14 @@ def at_least(least: float, kind: type = int, most: float = math.inf) -> Callable
         return value
 
     return parse
+
+
+def _stage_layers(text: str) -> str | list[int]:
+    if text == "balanced":
+        return text
+    if not re.fullmatch(r" *\d{1,9} *(, *\d{1,9} *)*", text):
+        raise argparse.ArgumentTypeError(f"expected counts like 3,4,4,2, or balanced, not {text!r}")
+    return [int(count) for count in text.split(",")]
 
 
 NUMBER = {"type": at_least(0, float), "metavar": "X"}
@@ -75,10 +84,17 @@ def add_layout_flags(add: Add) -> None:
     add("--tp", 1, "tensor-parallel ranks")
     add("--dp", 1, "data-parallel replicas")
     add_pipeline_flags(add)
-    add("--zero", 0, "ZeRO stage", type=int, choices=ZERO_STAGES)
+    add("--zero", 0, "ZeRO stage; 3 is FSDP", type=int, choices=ZERO_STAGES)
     about = "shard the sequence on tp between layers"
     add("--sequence-parallel", False, about, action=argparse.BooleanOptionalAction)
-    add("--recompute", "none", "what backward computes again", choices=RECOMPUTE)
+    add(
+        "--recompute",
+        "none",
+        "what backward computes again (activation checkpointing)",
+        choices=RECOMPUTE,
+    )
+    about = "in which gradients accumulate and are summed (default: --dtype; but float32 for "
+    add("--gradient-dtype", None, about + "16 bits with several micro-batches)", choices=DTYPES)
 
 
 def add_model_flags(
@@ -107,6 +123,9 @@ def add_run_flags(parser: argparse.ArgumentParser, steps: int, most_steps: int, 
     parser.add_argument("files", nargs="*", metavar="FILE", help=about)
     add = adder(parser, "layout, which never changes the result")
     add_layout_flags(add)
+    add("--dp-replicate", 1, "more replicas, over which ZeRO does not shard (HSDP)")
+    about = "blocks on each stage, as in 3,4,4,2; or balanced, by cost (default: even counts)"
+    add("--stage-layers", None, about, type=_stage_layers, metavar="COUNTS")
     add("--bucket-bytes", Layout.bucket_bytes, "gradients are fused into buckets of this size")
     add_backend_flags(add)
 

@@ -91,7 +91,8 @@ def _config(flags: argparse.Namespace) -> GPTConfig:
 
 
 def _fixed(flags: argparse.Namespace) -> dict[str, Any]:
-    fixed = {name: value for name, value in taken(flags, *CHOICES).items() if value is not None}
+    given = taken(flags, *CHOICES, "gradient_dtype")
+    fixed = {name: value for name, value in given.items() if value is not None}
     if "schedule" in fixed and not isinstance((own := read_pipeline(flags))["schedule"], str):
         fixed |= {"schedule": own["schedule"], "pp": own["pp"]}
         fixed.setdefault("microbatches", own["schedule"].microbatches)

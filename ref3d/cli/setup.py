@@ -39,7 +39,9 @@ IGNORED_INPUT = "note: the text is Python's help topics; to use standard input, 
 
 def set_up(flags: argparse.Namespace) -> tuple[Run, Corpus, Model]:
     pipeline = read_pipeline(flags)
-    ranks = check_world_size(flags.tp * flags.dp * pipeline["pp"], flags.backend)
+    ranks = check_world_size(
+        flags.tp * flags.dp * flags.dp_replicate * pipeline["pp"], flags.backend
+    )
     where = choose(flags.backend, flags.device, ranks)
     if uses_mpi(where[0]):
         mpi.check_started(ranks)
@@ -55,6 +57,7 @@ def set_up(flags: argparse.Namespace) -> tuple[Run, Corpus, Model]:
     if flags.microbatches and isinstance(pipeline["schedule"], str):  # the rest would be empty
         pipeline["microbatches"] = min(flags.microbatches, flags.batch_size)
     others = taken(flags, "tp", "dp", "zero", "sequence_parallel", "recompute", "bucket_bytes")
+    others |= taken(flags, "dp_replicate", "stage_layers", "gradient_dtype")
     layout = Layout(**pipeline, **others, **taken(flags, "algorithm", "node_size"))
     kind = OPTIMIZERS[flags.optimizer]
     if flags.warmup is None:

@@ -9,7 +9,8 @@ from rich.console import Console
 from ref3d.cli.terminal import console, table
 from ref3d.models import GPTConfig
 from ref3d.sharding.drawing import format_ranks, format_size
-from ref3d.sharding.geometry import all_coords
+from ref3d.sharding.geometry import PIPELINE_AXIS, all_coords
+from ref3d.training.memory import model_state
 from ref3d.training.model import Model
 from ref3d.training.run import Run
 from ref3d.training.text import Corpus
@@ -29,7 +30,9 @@ def headline(run: Run, corpus: Corpus, model: Model) -> str:
     config, layout, schedule = run.config, run.layout, model.schedule
     parameters = sum(weight.numel() for weight in model.weights.values())
     name = layout.schedule if isinstance(layout.schedule, str) else "your own"
-    extras = f", ZeRO {layout.zero}" * bool(layout.zero)
+    extras = f", dp_replicate={layout.dp_replicate}" * (layout.dp_replicate > 1)
+    extras += f", ZeRO {layout.zero}" * bool(layout.zero)
+    extras += f", gradients in {layout.gradient_dtype}" * bool(layout.gradient_dtype)
     extras += ", sequence parallel" * layout.sequence_parallel
     extras += f", {layout.recompute} recomputation" * (layout.recompute != "none")
     return (
@@ -44,14 +47,16 @@ def headline(run: Run, corpus: Corpus, model: Model) -> str:
 def show_layout(out: Console, run: Run, corpus: Corpus, model: Model) -> None:
     layout, rows = run.layout, []
     for rank, coords in enumerate(all_coords(tuple(layout.mesh_shape.items()))):
-        stages = [s for s, owner in zip(model.stages, model.schedule.owners) if owner == coords[1]]
-        layers = _abridge([layer.name for stage in stages for layer in stage])
-        parameters = sum(model.local_sizes(coords).values())
-        state = model.memory(coords, run.optimizer).model_state
+        pipeline_rank = dict(zip(layout.mesh_shape, coords))[PIPELINE_AXIS]
+        layers = _abridge([layer.name for layer in model.layers_of(pipeline_rank)])
+        parameters = sum(
+            each.sharding.local_size(coords) for each in model.weights_of(pipeline_rank)
+        )
+        state = model_state(model, coords, run.optimizer).model_state
         rows.append([rank, *coords, layers, f"{parameters:,}", format_size(state)])
     out.print(headline(run, corpus, model), soft_wrap=True)
     out.print(
-        table(["rank", "dp", "pp", "tp", "layers", "parameters", "model state"], rows, ["layers"])
+        table(["rank", *layout.mesh_shape, "layers", "parameters", "model state"], rows, ["layers"])
     )
     out.print()
     notes = console(stderr=True)
@@ -59,7 +64,7 @@ def show_layout(out: Console, run: Run, corpus: Corpus, model: Model) -> None:
         notes.print(
             "note: --tp is more than the key-value heads, so some ranks hold no attention head"
         )
-    if run.batch_size < layout.dp * model.schedule.microbatches:
+    if run.batch_size < layout.replicas * model.schedule.microbatches:
         notes.print(FEW_ROWS)
 
 

@@ -36,11 +36,12 @@ def add_flags(parser: argparse.ArgumentParser) -> None:
 
 
 def main(flags: argparse.Namespace) -> int:
-    if flags.dtype != "float64":
-        raise UsageError(
-            f"verify compares in float64, since {flags.dtype} would round a fault away; "
-            "leave --dtype out"
-        )
+    for flag, dtype in {"--dtype": flags.dtype, "--gradient-dtype": flags.gradient_dtype}.items():
+        if dtype not in (None, "float64"):
+            raise UsageError(
+                f"verify compares in float64, since {dtype} would round a fault away; "
+                f"leave {flag} out"
+            )
     run, corpus, model = set_up(flags)
     if not flags.json:
         console().print(headline(run, corpus, model), soft_wrap=True)

@@ -21,7 +21,7 @@ from ref3d.comm.endpoint import Handle
 from ref3d.models.sampling import Sampler
 from ref3d.models.saved import SavedModel
 from ref3d.nn.cache import KVCache
-from ref3d.pipeline.stage import deal
+from ref3d.pipeline.assignment import assign_to_stages
 from ref3d.tensor import ParallelTensor
 from ref3d.tensor.autograd import no_grad
 from ref3d.training import Layout
@@ -53,7 +53,7 @@ def decode(comm: Communicator, request: Request) -> dict[int, tuple[list[int], f
     mesh = layout.make_mesh(comm)
     pp, model = mesh.group("pp"), request.model.build(mesh, dtype=request.dtype).eval()
     everything = list(model.layers.values())
-    layers, last = everything[deal(everything, pp.size, pp.size)[pp.rank]], pp.size - 1
+    layers, last = everything[assign_to_stages(everything, pp.size, pp.size)[pp.rank]], pp.size - 1
     mine = range(mesh.coords["dp"], len(request.prompts), layout.dp)
     for layer in layers if mine else ():
         for weight in layer.parameters():

@@ -12,7 +12,7 @@ from ref3d.inference.sources import load_model
 from ref3d.models.sampling import Sampler
 from ref3d.models.saved import SavedModel
 from ref3d.models.tokenizer import Tokenizer
-from ref3d.pipeline.stage import layers_per_stage
+from ref3d.pipeline.assignment import layers_per_stage
 from ref3d.tensor.random import Key
 from ref3d.training import Layout
 

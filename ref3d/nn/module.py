@@ -4,6 +4,7 @@ So every rank can describe the whole model, and still builds only its own shard 
 """
 
 from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import AbstractContextManager
 from contextvars import ContextVar
 from typing import Any, Self
 
@@ -26,6 +27,7 @@ class Parameter(ParallelTensor):
 
     decays: bool  # whether weight decay applies: at first, to matrices but not to constants
     source: Callable[[], Array]  # makes `local` when it is missing
+    is_parameter = True
 
     def __init__(self, tensor: ParallelTensor, *, requires_grad: bool = True) -> None:
         if not isinstance(tensor, ParallelTensor):
@@ -50,7 +52,8 @@ class Parameter(ParallelTensor):
     ) -> Self:
         """Normally distributed values, the same for one seed under every layout."""
         check_number("std", std)
-        key, lengths = choose_seed(mesh, seed), check_shape(shape)
+        key = choose_seed(mesh, seed)
+        lengths = check_shape(shape)
 
         def draw(slices: Slices) -> Array:
             return Field(key, lengths, slices).normal(mesh.xp, check_dtype(dtype), std)
@@ -98,8 +101,12 @@ class Parameter(ParallelTensor):
             raise UsageTypeError(
                 f"a Parameter holds floats and is never Partial, but this is {dtype} {sharding}"
             )
-        self.mesh, self.sharding, self.dtype, self.origin = mesh, sharding, dtype, None
-        self.requires_grad, self.decays = requires_grad, len(sharding.shape) > 1
+        self.mesh = mesh
+        self.sharding = sharding
+        self.dtype = dtype
+        self.origin = None
+        self.requires_grad = requires_grad
+        self.decays = len(sharding.shape) > 1
 
     def __getattr__(self, name: str) -> Any:
         if name != "local":
@@ -117,9 +124,11 @@ class Module:
     """Subclass it, keep parameters and other modules in attributes, and write `forward`."""
 
     _training = True
-    # Whether this counts as a layer when layers are dealt out to pipeline stages. One that does
+    # Whether this counts as a layer when layers are assigned to pipeline stages. One that does
     # not, such as an embedding or a head, stays with its neighbour.
     counts_as_layer = True
+    # Under ZeRO 3 a trainer sets this, so that a layer that is called by hand has its weights.
+    around_call: Callable[[], AbstractContextManager[Any]] | None = None
 
     @property
     def training(self) -> bool:
@@ -134,7 +143,10 @@ class Module:
         raise UsageTypeError(f"{type(self).__name__} needs a forward method")
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
-        return self.forward(*args, **kwargs)
+        if self.around_call is None:
+            return self.forward(*args, **kwargs)
+        with self.around_call():
+            return self.forward(*args, **kwargs)
 
     def named_parameters(self) -> dict[str, Parameter]:
         """Every parameter, frozen ones too. One that is shared is listed by its first name."""

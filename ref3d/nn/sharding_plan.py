@@ -43,7 +43,7 @@ def _on_scratch_paper(weights: list[Parameter], mesh: Mesh) -> Iterator[None]:
     origins, draws = [weight.origin for weight in weights], mesh.draws
     mesh.draws = replace(draws)
     for weight in weights:
-        weight.origin = weight.origin and Leaf(weight.sharding)
+        weight.origin = weight.origin and Leaf(weight.origin.sharding)
     try:
         yield
     finally:

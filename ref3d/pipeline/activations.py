@@ -5,6 +5,7 @@ from typing import Any
 
 from ref3d.nn.module import Parameter
 from ref3d.tensor import ParallelTensor
+from ref3d.tensor.autograd import Recomputed
 from ref3d.trace.recorder import Recorder
 
 
@@ -27,6 +28,12 @@ class Activations:
         if self.recorder:
             self.recorder.memory(activations=self._bytes)
 
+    def reset(self) -> None:
+        """Nothing is held any more. The peaks stay."""
+        self._held.clear()
+        self._bytes = 0
+        self._microbatches = 0
+
     def count_microbatches(self, change: int) -> None:
         self._microbatches += change
         self.peak_microbatches = max(self.peak_microbatches, self._microbatches)
@@ -34,7 +41,8 @@ class Activations:
 
 def _bytes_of(values: list[Any]) -> int:
     """Of the arrays that own the memory of those in `values`. Weights are counted elsewhere."""
-    buffers, values = {}, list(values)
+    buffers = {}
+    values = list(values)
     for value in values:  # which grows meanwhile
         kind = type(value)
         if kind is int or kind is Parameter:
@@ -42,6 +50,8 @@ def _bytes_of(values: list[Any]) -> int:
         if kind is ParallelTensor:
             if not (value.origin and value.origin.is_weight):
                 values.append(value.local)
+        elif kind is Recomputed:
+            values.append(value.keeps)
         elif hasattr(value, "nbytes"):
             owner = value.base if hasattr(value.base, "nbytes") else value
             buffers[id(owner)] = owner.nbytes

@@ -1,121 +1,105 @@
-"""The one executor: it runs any schedule, and derives the messages from it.
+"""The one executor, which runs any schedule. GPipe, 1F1B and zero-bubble differ only as data.
 
-Every message is given a time: the simulated end of the action that produces it. Each rank starts
-its sends and receives in the order of those times. Since all ranks share that one order, the
-pipeline cannot deadlock, even where a send does not end until its receive has begun.
+Each action takes one tensor and gives one. F hands activations on to the next stage's F, and B
+hands a gradient back to the B of the stage before. At the end of the model, F's loss turns round
+and starts B. Whether a tensor comes from this rank or from another, it waits in the same inbox.
 """
 
 from collections.abc import Mapping, Sequence
 from contextlib import AbstractContextManager
-from functools import lru_cache
-from typing import Any, NamedTuple
+from typing import Any
 
 from ref3d.arrays import Array
 from ref3d.comm.endpoint import Handle
 from ref3d.pipeline.actions import Action, Schedule
-from ref3d.pipeline.simulator import Span, simulate
+from ref3d.pipeline.program import EndOfGroup, Receive, Send, program
+from ref3d.pipeline.simulator import Span
 from ref3d.pipeline.stage import Microbatch, Stage
+from ref3d.sharding.geometry import PIPELINE_AXIS
 from ref3d.tensor import Mesh, ParallelTensor
 from ref3d.trace.recorder import scope
 
 
-class Send(NamedTuple):
-    consumer: Action
-    dst: int
-    time: float
+class Executor:
+    """Runs this rank's part of a schedule once. `stages` holds this rank's, by number."""
 
+    def __init__(
+        self,
+        schedule: Schedule,
+        stages: Mapping[int, Stage],
+        mesh: Mesh,
+        microbatches: Sequence[Microbatch],
+    ) -> None:
+        self._schedule = schedule
+        self._stages = stages
+        self._mesh = mesh
+        self._microbatches = microbatches
+        self._comm = mesh.group(PIPELINE_AXIS)
+        # Each action's input: a tensor, None for a gradient of zero, or a receive that gives one.
+        self._inbox: dict[Action, Any] = {}
+        self._outputs: dict[int, ParallelTensor] = {}
 
-class Receive(NamedTuple):
-    consumer: Action
-    src: int
+    def run(self, backward: bool) -> list[ParallelTensor]:
+        """The last stage gets each micro-batch's output, and the others an empty list."""
+        kinds = "FBW" if backward else "F"
+        sends = []
+        for instruction in program(self._schedule, self._comm.rank, len(self._microbatches), kinds):
+            match instruction:
+                case Receive(consumer, src):
+                    self._inbox[consumer] = self._comm.irecv_with_note(src, None, self._unpack)
+                case Send(consumer, dst, time):
+                    with self._traced("handover", consumer, time, time):
+                        sends.append(self._send(self._take(consumer), dst))
+                case EndOfGroup():
+                    self._comm.endpoint.settle()
+                case Span(action, start, end):
+                    if action in self._inbox:  # waiting is the bubble, and no part of the action
+                        self._inbox[action] = self._take(action)
+                    with self._traced("action", action, start, end):
+                        self._act(action)
+        for send in sends:
+            send.wait()
+        return [self._outputs[index] for index in sorted(self._outputs)]
 
+    def _act(self, action: Action) -> None:
+        stage = self._stages[action.stage]
+        microbatch = self._microbatches[action.microbatch]
+        consumer = self._schedule._consumer(action)
+        if action.kind == "F":
+            x = microbatch.inputs if action.stage == 0 else self._take(action)
+            y = stage.forward(microbatch, x)
+            if consumer:
+                self._inbox[consumer] = y
+            else:  # the end of the model: turn round
+                self._outputs[action.microbatch] = y.detach()
+                self._inbox[action._replace(kind="B")] = microbatch.loss_gradient(y)
+        elif action.kind == "B":
+            g = stage.backward(microbatch, self._take(action), self._schedule.splits_backward)
+            if consumer:
+                self._inbox[consumer] = g
+        else:
+            stage.backward_weights(microbatch)
 
-class Flush(NamedTuple):
-    """Ends a group: messages of one time, which NCCL must be given together."""
-
-
-Step = Span | Send | Receive | Flush
-
-
-@lru_cache(maxsize=256)
-def program(schedule: Schedule, rank: int, microbatches: int, kinds: str) -> list[Step]:
-    """A rank's actions of these kinds, on the first `microbatches`, with their messages."""
-    timed: dict[tuple[float, int], Step] = {}  # at one time: messages by sender, flush, action
-    last = len(schedule.actions)
-    for src, spans in enumerate(simulate(schedule).spans):
-        for span in spans:
-            action, start, end = span
-            if action.kind not in kinds or action.microbatch >= microbatches:
-                continue
-            if src == rank:
-                timed[start, last + 1] = span
-            consumer = schedule._consumer(action)
-            if consumer and (dst := schedule.owners[consumer.stage]) != src and rank in (src, dst):
-                message = Send(consumer, dst, end) if src == rank else Receive(consumer, src)
-                timed[end, src], timed[end, last] = message, Flush()
-    return [timed[key] for key in sorted(timed)]
-
-
-def execute(
-    schedule: Schedule,
-    stages: Mapping[int, Stage],
-    mesh: Mesh,
-    microbatches: Sequence[Microbatch],
-    backward: bool,
-) -> list[ParallelTensor]:
-    """Run this rank's part of the schedule. The last stage gets each micro-batch's output."""
-    comm = mesh.group("pp")
-    inputs: dict[Action, Any] = {}  # a tensor, None for no gradient, or a handle that gives one
-    sends: list[Handle[None]] = []
-    outputs: dict[int, ParallelTensor] = {}
-
-    def unpack(local: Array, note: Any) -> ParallelTensor | None:
-        return note and ParallelTensor.wrap(local, mesh, note[0])._needing_grad(note[1])
-
-    def take(action: Action) -> Any:
-        value = inputs.pop(action)
+    def _take(self, action: Action) -> Any:
+        value = self._inbox.pop(action)
         return value.wait() if isinstance(value, Handle) else value
 
-    def send(x: ParallelTensor | None, dst: int) -> Handle[None]:
+    def _send(self, x: ParallelTensor | None, dst: int) -> Handle[None]:
+        """Each rank sends its own array, to the rank at the same place in the other stage."""
         if x is None:
-            return comm.isend_with_note(mesh.xp.empty(0), dst, None)
-        return comm.isend_with_note(x.local, dst, (x.sharding, x.requires_grad))
+            return self._comm.isend_with_note(self._mesh.xp.empty(0), dst, None)
+        return self._comm.isend_with_note(x.local, dst, (x.sharding, x.requires_grad))
 
-    def act(action: Action) -> None:
-        stage, microbatch = stages[action.stage], microbatches[action.microbatch]
-        if action.kind == "W":
-            return stage.backward_weights(microbatch)
-        result: ParallelTensor | None
-        if action.kind == "F":
-            result = stage.forward(microbatch, take(action) if action.stage else microbatch.inputs)
-        else:
-            result = stage.backward(microbatch, take(action), schedule.splits_backward)
-        if consumer := schedule._consumer(action):
-            inputs[consumer] = result
-        elif action.kind == "F" and result is not None:  # the end of the model: turn round
-            outputs[action.microbatch] = result.detach()
-            inputs[action._replace(kind="B")] = microbatch.loss_gradient(result)
+    def _unpack(self, local: Array, note: Any) -> ParallelTensor | None:
+        if note is None:
+            return None
+        sharding, requires_grad = note
+        x = ParallelTensor.wrap(local, self._mesh, sharding)
+        x.requires_grad = requires_grad
+        return x
 
-    for step in program(schedule, comm.rank, len(microbatches), "FBW" if backward else "F"):
-        match step:
-            case Receive(consumer, src):
-                inputs[consumer] = comm.irecv_with_note(src, None, unpack)
-            case Send(consumer, dst, time):
-                with _fold(mesh, "handover", consumer, time, time):
-                    sends.append(send(take(consumer), dst))
-            case Flush():
-                comm.endpoint.settle()
-            case Span(action, start, end):
-                if action in inputs:  # waiting is the bubble, and no part of the action
-                    inputs[action] = take(action)
-                with _fold(mesh, "action", action, start, end):
-                    act(action)
-    for handle in sends:
-        handle.wait()
-    return [outputs[index] for index in sorted(outputs)]
-
-
-def _fold(mesh: Mesh, kind: str, action: Action, *ideal: float) -> AbstractContextManager[Any]:
-    """For a trace: an action or its input, with the times that the simulator gives it."""
-    name = f"{action.kind}{action.microbatch}"
-    return scope(mesh.recorder, kind, name, stage=action.stage, about=str(action), ideal=ideal)
+    def _traced(self, kind: str, action: Action, *ideal: float) -> AbstractContextManager[Any]:
+        """For a trace: an action or its input, with the times that the simulator gives it."""
+        name = f"{action.kind}{action.microbatch}"
+        recorder = self._mesh.recorder
+        return scope(recorder, kind, name, stage=action.stage, about=str(action), ideal=ideal)

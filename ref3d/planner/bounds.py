@@ -4,15 +4,16 @@ from collections.abc import Iterable
 from functools import lru_cache
 
 from ref3d.pipeline.schedules import SCHEDULES, actions_of, breadth_first, check_schedule
-from ref3d.planner.counts import buffer_bytes, least_state, state_bytes
+from ref3d.planner.counts import buffer_bytes, gradient_itemsize, least_state, state_bytes
 from ref3d.planner.layers import Workload, layer_costs
 from ref3d.planner.stages import count_microbatches, cut_of, stages_of, total
 from ref3d.training import Layout
 
 
 def average_state(workload: Workload, layout: Layout) -> float:
-    """The quickest lower bound on the fullest rank's memory."""
-    each = state_bytes(workload.config.dtype, layout.zero, layout.dp)
+    """The quickest lower bound on the fullest rank's memory, for any number of micro-batches."""
+    gradient = min(workload.itemsize, gradient_itemsize(workload, layout))
+    each = state_bytes(workload.config.dtype, gradient, layout.zero, layout.dp)
     return sum(each) * workload.parameters / (layout.tp * layout.pp)
 
 

@@ -11,16 +11,16 @@ from functools import cached_property, lru_cache
 from itertools import groupby, pairwise
 
 from ref3d.arrays import as_dtype, is_half, wide_dtype
-from ref3d.comm.direct import all_gather_bytes, all_reduce_bytes, reduce_scatter_bytes
 from ref3d.models import GPT
 from ref3d.pipeline import Action, Schedule
 from ref3d.pipeline.schedules import actions_of, check_schedule
 from ref3d.planner.layers import Cost, Layers, Workload, layer_costs, shards, together
 from ref3d.planner.stages import count_microbatches, cut_of, microbatch_rows, stages_of, total
+from ref3d.planner.traffic import bytes_for_weights
 from ref3d.sharding.geometry import Coords
-from ref3d.sharding.placements import Replicate, even_sizes
 from ref3d.training import AdamW, Layout
-from ref3d.training.model import Memory, Model
+from ref3d.training.memory import Memory, model_state
+from ref3d.training.model import Model
 
 
 class Counts:
@@ -49,7 +49,7 @@ class Counts:
         return self.fullest.total + buffer_bytes(self.workload, self.layout)
 
     def nearly_needed(self) -> float:
-        """The same but for rounding in the buckets, and much quicker: the model is not laid out."""
+        """The same but for uneven shards, and much quicker: the model is not laid out."""
 
         def need(at: Coords) -> float:
             load = Layers(*map(sum, zip(*self._own_stages(at[1]))))
@@ -58,7 +58,7 @@ class Counts:
         return max(map(need, self.fullest_ranks)) + buffer_bytes(self.workload, self.layout)
 
     def memory(self, at: Coords) -> Memory:
-        return replace(self.model.memory(at, AdamW()), activations=self._peak_activations(at))
+        return replace(model_state(self.model, at, AdamW()), activations=self._peak_activations(at))
 
     def _costs(self, at: Coords, rows: int) -> Layers[Cost]:
         return layer_costs(self.workload, cut_of(self.layout, rows, at[2]))
@@ -88,31 +88,7 @@ class Counts:
         return sent
 
     def _gradient_bytes(self, at: Coords) -> dict[str, int]:
-        """What the buckets send: see the table in training/zero.py."""
-        model, (dp, _, tp), zero = self.model, self.layout.mesh_shape.values(), self.layout.zero
-        sizes, size = model.local_sizes(at), self.workload.itemsize
-        microbatches = count_microbatches(self.workload, self.layout)
-        sent = dict.fromkeys(("tp", "pp", "dp"), 0)
-        for bucket in model.buckets(at):
-            whole, first = sum(map(sizes.__getitem__, bucket)), bucket[0]
-            own = even_sizes(whole, dp)[at[0]] if zero else whole
-            users = sum(self.stages.owners[stage] == at[1] for stage, _ in model.uses[first])
-            scatters, gathers = dp_rounds(zero, microbatches, users)
-            if zero:
-                sent["dp"] += scatters * reduce_scatter_bytes(whole * size, own * size)
-                sent["dp"] += gathers * all_gather_bytes(own * size, dp)
-            else:
-                sent["dp"] += all_reduce_bytes(whole, size, dp, at[0])
-            if self.layout.sequence_parallel and first.placements["tp"] == Replicate():
-                sent["tp"] += all_reduce_bytes(own, size, tp, at[2])
-            holders = model.holders(first)
-            sent["pp"] += all_reduce_bytes(own, size, len(holders), holders.index(at[1]))
-        return sent
-
-
-def dp_rounds(zero: int, microbatches: int, users: int = 1) -> tuple[int, int]:
-    """A bucket's reduce-scatters and all-gathers in a step, if this many layers use it."""
-    return microbatches if zero >= 2 else 1, 2 * microbatches * users if zero == 3 else 1
+        return bytes_for_weights(self.model, at, count_microbatches(self.workload, self.layout))
 
 
 def own_actions(layout: Layout, rank: int, microbatches: int) -> Sequence[Action]:
@@ -143,12 +119,20 @@ def _change(kind: str, layers: Layers[int], costs: Layers[Cost], splits: bool) -
 
 def buffer_bytes(workload: Workload, layout: Layout) -> int:
     """ZeRO 2 holds one layer's whole gradients for a moment, and ZeRO 3 its whole weights too."""
-    largest = max(shards(workload.config, layout.tp, 0).sizes) * workload.itemsize
-    return largest * max(0, layout.zero - 1) if layout.dp > 1 else 0
+    if layout.dp == 1 or layout.zero < 2:
+        return 0
+    largest = max(shards(workload.config, layout.tp, 0).sizes)
+    weights = workload.itemsize if layout.zero == 3 else 0
+    return largest * (gradient_itemsize(workload, layout) + weights)
+
+
+def gradient_itemsize(workload: Workload, layout: Layout) -> int:
+    return layout.dtype_of_gradient(workload.dtype).itemsize
 
 
 def least_state(workload: Workload, layout: Layout, load: Layers[int]) -> float:
-    each = sum(state_bytes(workload.config.dtype, layout.zero, layout.dp))
+    gradient = gradient_itemsize(workload, layout)
+    each = sum(state_bytes(workload.config.dtype, gradient, layout.zero, layout.dp))
     return each * held_parameters(workload, layout.tp, load)
 
 
@@ -160,9 +144,9 @@ def held_parameters(workload: Workload, tp: int, load: Layers[int]) -> float:
 
 
 @lru_cache(maxsize=1024)
-def state_bytes(dtype: str, zero: int, dp: int) -> tuple[float, float, float]:
-    """For each parameter: of weights, of gradients and of optimizer state."""
+def state_bytes(dtype: str, gradient: int, zero: int, dp: int) -> tuple[float, float, float]:
+    """For each parameter: of weights, of gradients of this size, and of optimizer state."""
     stored = as_dtype(dtype)
-    state = (len(AdamW.state_names) + is_half(stored)) * wide_dtype(stored).itemsize
+    state = (len(AdamW().state_names) + is_half(stored)) * wide_dtype(stored).itemsize
     share = [1 / dp if zero >= stage else 1 for stage in (3, 2, 1)]
-    return stored.itemsize * share[0], stored.itemsize * share[1], state * share[2]
+    return stored.itemsize * share[0], gradient * share[1], state * share[2]

@@ -9,6 +9,8 @@ from dataclasses import dataclass, replace
 from functools import cached_property, lru_cache
 from typing import Generic, NamedTuple, TypeVar
 
+import numpy as np
+
 from ref3d.arrays import as_dtype, wide_dtype
 from ref3d.comm.direct import all_gather_bytes, all_reduce_bytes, reduce_scatter_bytes
 from ref3d.models import GPT, GPTConfig
@@ -70,8 +72,12 @@ class Workload:
         return hash((self.config, self.batch_size, self.seq_len, self.device))
 
     @cached_property
+    def dtype(self) -> np.dtype:
+        return as_dtype(self.config.dtype)
+
+    @cached_property
     def itemsize(self) -> int:
-        return as_dtype(self.config.dtype).itemsize
+        return self.dtype.itemsize
 
     @cached_property
     def parameters(self) -> int:
@@ -101,7 +107,7 @@ def shards(config: GPTConfig, tp: int, rank: int) -> Shards:
         return model.weights[name].sharding.local_shape((0, 0, rank))
 
     def count(weights: list[Parameter]) -> int:
-        return sum(map(model.local_sizes((0, 0, rank)).__getitem__, weights))
+        return sum(weight.sharding.local_size((0, 0, rank)) for weight in weights)
 
     weights = [list(layer.weights) for layer in model.stages[0]]
     kv_heads, slots, head_dim, _ = shape("blocks.0.attention.qkv.weight")
@@ -172,7 +178,8 @@ def layer_costs(workload: Workload, cut: Cut) -> Layers[Cost]:
     inner = qkv + mixed + (2 + gated) * own.hidden  # the features on the far side of its 4 matmuls
     scores = cut.rows * heads * _scores(seq, workload.device)
     matmuls, product = 2 * tokens * width * inner, 2 * scores * own.head_dim
-    operands = 2 * whole + tokens * inner * size
+    # Under sequence parallelism a matmul's gathered input is not kept: W gathers it again.
+    operands = 2 * stream + tokens * inner * size
     probabilities = scores * (size + bool(config.dropout))
     made = 2 * (norm + mask) + operands + probabilities + gated * seq * 8  # rotary positions
 
@@ -185,24 +192,28 @@ def layer_costs(workload: Workload, cut: Cut) -> Layers[Cost]:
         "full": (forward, stream),
     }[cut.recompute]
     block = Cost(
-        (forward, together(again, backward), Work(matmuls, weights=3 * block_weights)),
+        (
+            forward,
+            together(again, backward),
+            together(Work(matmuls, weights=3 * block_weights), enter, enter),
+        ),
         kept,
         recomputed=made if cut.recompute == "full" else 0,
         postponed=operands + 2 * whole,
     )
 
     matmul, logits = 2 * tokens * width * own.vocab, tokens * own.vocab
-    made = norm + whole + logits * wide + tokens
+    made = norm + stream + logits * wide + tokens
     loss = all_reduce(tokens, wide), all_reduce(2 * tokens, wide)
     head = Cost(
         (
             together(enter, Work(matmul, made, head_weights), *loss),
             together(Work(matmul, made, head_weights), leave),
-            Work(matmul, weights=3 * head_weights),
+            together(Work(matmul, weights=3 * head_weights), enter),
         ),
         kept=made,
         recomputed=0,
-        postponed=whole + logits * size,
+        postponed=stream + logits * size,
     )
     return Layers(embedding, block, head)
 

@@ -26,7 +26,7 @@ from ref3d.planner.hardware import Hardware
 from ref3d.planner.layers import Workload
 from ref3d.planner.timing import Clock
 from ref3d.training import Layout, Trainer
-from ref3d.training.model import physical_memory
+from ref3d.training.memory import physical_memory
 
 WARM_UP, ROUNDS = 4, 10  # BLAS's threads can take a second to spread over the cores
 TINY = GPTConfig(vocab=8, layers=4, heads=1, width=8, seq_len=4), 1

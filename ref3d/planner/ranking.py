@@ -9,7 +9,7 @@ from typing import Any
 from ref3d import limits
 from ref3d.errors import UsageError, UsageTypeError, check_choice, whole_number
 from ref3d.models import GPTConfig
-from ref3d.pipeline.stage import layers_per_stage
+from ref3d.pipeline.assignment import layers_per_stage
 from ref3d.planner import search
 from ref3d.planner.hardware import DATA_SHEETS, Hardware, from_data_sheet, from_file
 from ref3d.planner.layers import Workload
@@ -72,6 +72,7 @@ def plan(
     clock = Clock(workload, cluster)
     if rows := search.fastest(clock, candidates, "microbatches" not in fixed, top):
         return Ranking(rows, _what_limits(rows[0], clock), workload.parameters, cluster)
+    candidates = search.with_whole_batches(workload, candidates, fixed)
     nearest = search.estimate(clock, search.smallest(workload, candidates))
     fewest, advice = None, "More ranks would share the same memory; use a smaller model or batch."
     if hardware != "local":
@@ -87,7 +88,7 @@ def plan(
 def _check_fixed(given: Mapping[str, Any], config: GPTConfig, gpus: int) -> dict[str, Any]:
     fixed = {name: value for name, value in given.items() if value is not None}
     for name in fixed:
-        check_choice("layout field to fix", name, CHOICES)
+        check_choice("layout field to fix", name, (*CHOICES, "gradient_dtype"))
     some: dict[str, Any] = {"schedule": "interleaved" if "chunks" in fixed else "1f1b"}
     layout = Layout(**some | fixed)
     if not isinstance(layout.schedule, str):  # one's own schedule settles these

@@ -22,12 +22,12 @@ from typing import Any
 from ref3d.pipeline import Schedule
 from ref3d.pipeline.schedules import MAX_SIZE, SCHEDULES
 from ref3d.planner.bounds import average_state, least_memory
-from ref3d.planner.counts import Counts, buffer_bytes, state_bytes
+from ref3d.planner.counts import Counts, buffer_bytes, gradient_itemsize, state_bytes
 from ref3d.planner.layers import Workload
 from ref3d.planner.timing import Clock, Timing, step_flops
 from ref3d.training import Layout
 from ref3d.training.layout import RECOMPUTE, ZERO_STAGES
-from ref3d.training.model import Memory
+from ref3d.training.memory import Memory
 
 AXES = ("tp", "pp", "dp")
 CHOICES = (*AXES, "microbatches", "schedule", "chunks", "zero", "sequence_parallel", "recompute")
@@ -59,6 +59,8 @@ class Estimate:
         if name in SCHEDULES and SCHEDULES[name][1] != 1:
             words.append(f"--chunks {layout.chunks}")
         words += [f"--zero {layout.zero}", f"--recompute {layout.recompute}"]
+        if layout.gradient_dtype:
+            words.append(f"--gradient-dtype {layout.gradient_dtype}")
         return " ".join(words + ["--sequence-parallel"] * layout.sequence_parallel)
 
 
@@ -133,6 +135,16 @@ def enlarged(layout: Layout) -> Iterator[Layout]:
         yield (layout := replace(layout, microbatches=-(-count // 2)))
 
 
+def with_whole_batches(
+    workload: Workload, leanest: list[Layout], fixed: Mapping[str, Any]
+) -> list[Layout]:
+    """With one micro-batch, 16-bit gradients need no sum in float32. That may need less still."""
+    if "microbatches" in fixed or "gradient_dtype" in fixed:
+        return leanest
+    widened = [each for each in leanest if gradient_itemsize(workload, each) > workload.itemsize]
+    return leanest + [replace(each, microbatches=1) for each in widened]
+
+
 def _pipelines(workload: Workload, pp: int, fixed: Mapping[str, Any]) -> list[tuple[Any, Any]]:
     if isinstance(fixed.get("schedule"), Schedule):
         return [(fixed["schedule"], fixed.get("chunks"))]
@@ -183,9 +195,8 @@ def fastest(clock: Clock, leanest: list[Layout], enlarge: bool, top: int) -> lis
                 rows[row_of(layout)] = row
         elif known == "series":
             for size, each in enumerate(enlarged(layout) if enlarge else [layout]):
-                if least_memory(workload, each) > capacity:
-                    break
-                heapq.heappush(queue, (clock.at_least(each), (place[0], -size), each, "bound"))
+                if least_memory(workload, each) <= capacity:
+                    heapq.heappush(queue, (clock.at_least(each), (place[0], -size), each, "bound"))
         elif Counts(workload, layout).nearly_needed() <= capacity:
             timing = clock.simulate(layout)
             heapq.heappush(queue, (timing.seconds / SLACK, place, layout, timing))
@@ -214,11 +225,12 @@ def fewest_gpus(workload: Workload, capacity: float, fixed: Mapping[str, Any]) -
     )
 
     def promising(tp: int, pp: int, dp: int) -> list[Layout]:
-        leanest = layouts(workload, {"tp": tp, "pp": pp, "dp": dp}, lean)
+        leanest = list(layouts(workload, {"tp": tp, "pp": pp, "dp": dp}, lean))
+        leanest = with_whole_batches(workload, leanest, fixed)
         return [layout for layout in leanest if least_memory(workload, layout) <= capacity]
 
     # An entry has the fewest GPUs that its tp and pp may still do with: at first, for the state.
-    floor = workload.parameters * sum(state_bytes(workload.config.dtype, 0, 1)) / capacity
+    floor = workload.parameters * sum(state_bytes(workload.config.dtype, 2, 0, 1)) / capacity
     queue = [
         (tp * pp * max(dps[0], math.ceil(floor / (tp * pp))), tp, pp)
         for pp in pps

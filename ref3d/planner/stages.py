@@ -5,7 +5,7 @@ from functools import lru_cache
 from typing import NamedTuple
 
 from ref3d.pipeline import Schedule, make_schedule
-from ref3d.pipeline.stage import layers_per_stage
+from ref3d.pipeline.assignment import layers_per_stage
 from ref3d.planner.layers import Cut, Layers, Workload
 from ref3d.sharding.placements import even_sizes
 from ref3d.training import Layout

@@ -11,7 +11,7 @@ from typing import NamedTuple
 
 from ref3d.pipeline import Schedule, make_schedule
 from ref3d.pipeline.simulator import end_times
-from ref3d.planner.counts import held_parameters, state_bytes
+from ref3d.planner.counts import gradient_itemsize, held_parameters, state_bytes
 from ref3d.planner.hardware import Hardware, Wire
 from ref3d.planner.layers import Cut, Layers, Work, Workload, layer_costs, shards, together
 from ref3d.planner.stages import count_microbatches, cut_of, stages_of, total
@@ -50,7 +50,10 @@ class Clock:
     def simulate(self, layout: Layout) -> Timing:
         workload, stages = self.workload, stages_of(self.workload, layout)
         microbatches, scale, cut = self._microbatches(layout)
-        actions, seconds, _ = self._actions(cut, layout.pp, layout.dp, max(1, layout.zero))
+        gradient = gradient_itemsize(workload, layout)
+        actions, seconds, _ = self._actions(
+            cut, layout.pp, layout.dp, max(1, layout.zero), gradient
+        )
         f, b, w = ([scale * total(layers, each) for layers in stages.layers] for each in seconds)
         if not stages.splits_backward:
             b = [sum(pair) for pair in zip(b, w)]
@@ -60,7 +63,7 @@ class Clock:
         pipeline = layout.schedule, layout.pp, layout.chunks
         makespan = self._makespan(*pipeline, microbatches, (*map(tuple, (f, b, w)),), delay)
 
-        ending, model = self._end(layout), Layers(1, workload.config.layers, 1)
+        ending, model = self._end(layout, gradient), Layers(1, workload.config.layers, 1)
         work = [_sum(*kinds) for kinds in zip(*actions)]
         busy = Time(*(scale * microbatches * total(model, each) / layout.pp for each in zip(*work)))
         return Timing(makespan + sum(ending), _sum(busy, ending))
@@ -71,7 +74,11 @@ class Clock:
         `or_larger` makes it hold for all larger micro-batches too. They wait longer, and can at
         best work as quickly as a single one.
         """
-        workload, where = self.workload, (layout.pp, layout.dp, max(1, layout.zero))
+        workload = self.workload
+        gradient = gradient_itemsize(workload, layout)
+        if or_larger:  # a single micro-batch's gradients are not widened
+            gradient = min(gradient, workload.itemsize)
+        where = layout.pp, layout.dp, max(1, layout.zero), gradient
         stages, (count, scale, cut) = stages_of(workload, layout), self._microbatches(layout)
         _, (f, _, _), whole = self._actions(cut, *where)
         # Unless W may come later, its last gradient must also go back through the ranks before.
@@ -81,7 +88,7 @@ class Clock:
             count, scale, whole = 1, 1, self._actions(cut, *where)[-1]
         loads = stages.loads.items()
         span = max(count * scale * total(load, whole) + ahead * passage for load, ahead in loads)
-        return span + sum(self._end(layout))
+        return span + sum(self._end(layout, gradient))
 
     def _microbatches(self, layout: Layout) -> tuple[int, float, Cut]:
         """How many there are; the average one's share of the largest; and how that one is cut."""
@@ -91,16 +98,17 @@ class Clock:
         return count, rows / count / largest, cut_of(layout, largest)
 
     def _time_actions(
-        self, cut: Cut, pp: int, dp: int, zero: int
+        self, cut: Cut, pp: int, dp: int, zero: int, gradient: int
     ) -> tuple[list[Layers[Time]], list[Layers[float]], Layers[float]]:
         """F, B and W in each kind of layer: in parts; in all; and the three together."""
         workload, (on_tp, on_dp) = self.workload, self._wires(cut.tp, pp, dp)
         sizes = shards(workload.config, cut.tp, 0).sizes
         # ZeRO 3 gathers a layer's weights for F and B, and ZeRO 2 scatters its gradients after W.
         rounds = zero == 3, zero == 3, zero >= 2
+        widths = 1, 1, gradient / workload.itemsize
 
         def time(action: int, work: Work, parameters: int) -> Time:
-            moved = self._moved(parameters, dp)
+            moved = self._moved(parameters, dp) * widths[action]
             return Time(
                 self.compute(work) + self.hardware.layer_overhead * (action < 2),
                 tp=on_tp.seconds(work.sent, work.rounds),
@@ -122,29 +130,41 @@ class Clock:
             work.flops / hardware.flops + touched / hardware.memory_bandwidth
         ) / hardware.efficiency
 
-    def _end(self, layout: Layout) -> Time:
+    def _end(self, layout: Layout, gradient: int) -> Time:
         loads = tuple(stages_of(self.workload, layout).loads)
         mesh = layout.tp, layout.pp, layout.dp
-        return self._ending(*mesh, layout.zero, layout.sequence_parallel, loads)
+        return self._ending(*mesh, layout.zero, layout.sequence_parallel, loads, gradient)
 
     def _time_ending(
-        self, tp: int, pp: int, dp: int, zero: int, summed_on_tp: bool, loads: tuple[Layers[int]]
+        self,
+        tp: int,
+        pp: int,
+        dp: int,
+        zero: int,
+        summed_on_tp: bool,
+        loads: tuple[Layers[int]],
+        gradient: int,
     ) -> Time:
         """What follows the last backward, on the rank with the most weights."""
         workload, config = self.workload, self.workload.config
         own, (on_tp, on_dp) = shards(config, tp, 0), self._wires(tp, pp, dp)
         held = partial(held_parameters, workload, tp)
         load = max(loads, key=held)
-        rounds, part = (2, 2, 1, 0)[zero], 1 / dp if zero else 1
-        update = Work(activations=int(held(load) * state_bytes(config.dtype, zero, dp)[2]))
-        replicated = self._moved(total(load, own.replicated) * part, tp)
-        table = own.vocab * config.width * part * workload.itemsize
+        part = 1 / dp if zero else 1
+        wider = gradient / workload.itemsize
+        # Half an all-reduce of gradients is a round, and so is an all-gather of weights.
+        rounds = [(wider, wider), (wider, 1), (1,), ()][zero]
+        update = Work(
+            activations=int(held(load) * state_bytes(config.dtype, gradient, zero, dp)[2])
+        )
+        replicated = self._moved(total(load, own.replicated) * part, tp) * wider
+        table = own.vocab * config.width * part * gradient
         tied_apart = config.tied and not any(load.embedding and load.head for load in loads)
         return Time(
             self.compute(update),
             tp=2 * on_tp.seconds(replicated, 1) * summed_on_tp,
             pp=self.hardware._between(pp, tp, tp * pp * dp).seconds(table, 2) * tied_apart,
-            dp=rounds * on_dp.seconds(self._moved(held(load), dp), sum(load)),
+            dp=sum(on_dp.seconds(self._moved(held(load), dp) * each, sum(load)) for each in rounds),
         )
 
     def _wires(self, tp: int, pp: int, dp: int) -> tuple[Wire, Wire]:

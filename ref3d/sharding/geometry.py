@@ -1,14 +1,19 @@
 """A global shape with one placement per mesh axis, and the slice that this gives each rank.
 
-Axes that shard the same dim nest in mesh order. Ten rows on dp=2 and then tp=2:
+Several axes may cut the same dim. Each then cuts the pieces that the one before has made, so a dim
+has an ordered list of axes, as in JAX's PartitionSpec. Ten rows, on a mesh of dp=2 and tp=2:
 
-    dp   |0 1 2 3 4|5 6 7 8 9|
-    tp   |0 1 2|3 4|5 6 7|8 9|      Shard(0), or in full Shard(0, sizes=(3, 2, 3, 2))
+    in mesh order                         with dp at level 1, as ZeRO cuts a weight
+    dp   |0 1 2 3 4|5 6 7 8 9|            tp   |0 1 2 3 4|5 6 7 8 9|
+    tp   |0 1 2|3 4|5 6 7|8 9|            dp   |0 1 2|3 4|5 6 7|8 9|
+
+The inner axis is Shard(0) in short, and in full Shard(0, sizes=(3, 2, 3, 2)).
 """
 
 import itertools
 import math
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import replace
 from functools import lru_cache
 from typing import Any, ClassVar, TypeAlias
 from weakref import WeakValueDictionary
@@ -20,6 +25,7 @@ from ref3d.sharding.placements import (
     Placement,
     Replicate,
     Shard,
+    consecutive,
     even_sizes,
     positive_dim,
 )
@@ -27,6 +33,10 @@ from ref3d.sharding.placements import (
 Axes: TypeAlias = tuple[tuple[str, int], ...]  # a mesh's axes, as (name, size)
 Coords: TypeAlias = tuple[int, ...]  # a rank's position on each axis
 Slices: TypeAlias = tuple[slice, ...]
+
+# Along every other axis, the ranks run the same code on the same tensors. Along this one they run
+# different layers, so a tensor that is "replicated" on it exists only on the stage that made it.
+PIPELINE_AXIS = "pp"
 
 
 @lru_cache(maxsize=64)
@@ -50,23 +60,29 @@ def format_slices(slices: Slices) -> str:
 
 
 class Sharding:
-    """How one tensor lies on a mesh. `Sharding.of` checks and normalises; this class does not.
+    """How one tensor lies on a mesh. Make one with `Sharding.of`, which checks and normalises.
 
-    Equal shardings are one object, since every op looks its operands' up in a cache.
+    Equal shardings are one object. So `is` compares them, and what follows from one is worked out
+    once and cached: every op of every step asks the same few questions again.
     """
 
     shape: Shape
     axes: Axes
-    placements: tuple[Placement, ...]
+    placements: tuple[Placement, ...]  # in the order of the axes
     _existing: ClassVar[WeakValueDictionary[Any, "Sharding"]] = WeakValueDictionary()
 
     def __new__(cls, shape: Shape, axes: Axes, placements: tuple[Placement, ...]) -> "Sharding":
         new = super().__new__(cls)
-        new.shape, new.axes, new.placements = shape, axes, placements
+        new.shape = shape
+        new.axes = axes
+        new.placements = placements
         return cls._existing.setdefault((shape, axes, placements), new)
 
     def __reduce__(self) -> tuple[Any, ...]:
         return Sharding, (self.shape, self.axes, self.placements)
+
+    def __repr__(self) -> str:
+        return f"{self.shape} {self.by_axis()}"
 
     @staticmethod
     def of(shape: Shape, axes: Axes, placements: Mapping[str, Placement] | None) -> "Sharding":
@@ -87,61 +103,69 @@ class Sharding:
             check_placements(self.axes, placements)
             raise
 
+    def numel(self) -> int:
+        return math.prod(self.shape)
+
     @lru_cache(maxsize=16384)  # noqa: B019 (shardings are small, and shared)
     def splitters(self, dim: int) -> tuple[int, ...]:
-        """The indices of the axes that shard `dim`, outermost first."""
-        placements = enumerate(self.placements)
-        return tuple(axis for axis, p in placements if isinstance(p, Shard) and p.dim == dim)
+        """The indices of the axes that cut `dim`, outermost first."""
+        return tuple(axis for axis, _ in cuts_of(self.placements, dim))
 
     @lru_cache(maxsize=16384)  # noqa: B019
     def pieces(self, axis: int) -> tuple[int, ...]:
-        """The lengths of all pieces of the dim that `axis` shards, once it has made its cuts."""
+        """The lengths of all pieces of the dim that `axis` cuts, once it has made its cuts."""
         shard = self.placements[axis]
         assert isinstance(shard, Shard)
         if shard.sizes is not None:
             return shard.sizes
-        outer = [other for other in self.splitters(shard.dim) if other < axis]
-        lengths = self.pieces(outer[-1]) if outer else (self.shape[shard.dim],)
-        return _split_each(lengths, self.axes[axis][1])
+        splitters = self.splitters(shard.dim)
+        depth = splitters.index(axis)
+        outer = self.pieces(splitters[depth - 1]) if depth else (self.shape[shard.dim],)
+        return _split_each(outer, self.axes[axis][1])
 
+    @lru_cache(maxsize=16384)  # noqa: B019
     def slices(self, coords: Coords) -> Slices:
         """The part of the tensor that the rank at `coords` holds."""
-        return _slices(self, coords)
+        slices = []
+        for dim, length in enumerate(self.shape):
+            # Number the innermost pieces from left to right, and find which one is this rank's.
+            piece = 0
+            sizes: tuple[int, ...] = (length,)
+            for axis in self.splitters(dim):
+                piece = piece * self.axes[axis][1] + coords[axis]
+                sizes = self.pieces(axis)
+            slices.append(consecutive(sizes)[piece])
+        return tuple(slices)
 
+    @lru_cache(maxsize=16384)  # noqa: B019
     def local_shape(self, coords: Coords) -> Shape:
-        return _local_shape(self, coords)
+        return shape_of(self.slices(coords))
 
-    def numel(self) -> int:
-        return math.prod(self.shape)
+    def local_size(self, coords: Coords) -> int:
+        return math.prod(self.local_shape(coords))
 
-    def __repr__(self) -> str:
-        return f"{self.shape} {self.by_axis()}"
-
-
-@lru_cache(maxsize=16384)
-def _slices(sharding: Sharding, coords: Coords) -> Slices:
-    slices, piece = [slice(0, length) for length in sharding.shape], [0] * len(sharding.shape)
-    for axis, placement in enumerate(sharding.placements):
-        if isinstance(placement, Shard):
-            dim = placement.dim
-            piece[dim] = piece[dim] * sharding.axes[axis][1] + coords[axis]
-            sizes = sharding.pieces(axis)[: piece[dim] + 1]
-            slices[dim] = slice(sum(sizes[:-1]), sum(sizes))
-    return tuple(slices)
+    @lru_cache(maxsize=16384)  # noqa: B019
+    def copied_along(self) -> tuple[str, ...]:
+        """The axes along which other ranks hold a copy of this rank's array."""
+        return tuple(
+            name
+            for (name, size), placement in zip(self.axes, self.placements)
+            if placement == Replicate() and size > 1 and name != PIPELINE_AXIS
+        )
 
 
-@lru_cache(maxsize=16384)
-def _local_shape(sharding: Sharding, coords: Coords) -> Shape:
-    return shape_of(sharding.slices(coords))
+def cuts_of(placements: Sequence[Placement], dim: int) -> list[tuple[int, Shard]]:
+    """Each axis that cuts `dim`, with its placement, outermost first."""
+    cuts = [(axis, p) for axis, p in enumerate(placements) if isinstance(p, Shard) and p.dim == dim]
+    return sorted(cuts, key=lambda cut: cut[1].level)  # a stable sort: ties stay in mesh order
 
 
-@lru_cache(maxsize=16384)
-def _replicated(shape: Shape, axes: Axes) -> Sharding:
-    return Sharding(shape, axes, (Replicate(),) * len(axes))
-
-
-def _split_each(lengths: tuple[int, ...], parts: int) -> tuple[int, ...]:
-    return tuple(size for length in lengths for size in even_sizes(length, parts))
+def cuts_outside(placements: Sequence[Placement], axis: int) -> list[tuple[int, Shard]]:
+    """The cuts whose pieces `axis` cuts further."""
+    shard = placements[axis]
+    assert isinstance(shard, Shard)
+    cuts = cuts_of(placements, shard.dim)
+    return cuts[: cuts.index((axis, shard))]
 
 
 def check_placements(axes: Axes, placements: Mapping[str, Placement] | None) -> dict[str, Any]:
@@ -170,78 +194,121 @@ def check_placements(axes: Axes, placements: Mapping[str, Placement] | None) -> 
 
 @lru_cache(maxsize=16384)
 def normalised(shape: Shape, axes: Axes, placements: tuple[Placement, ...]) -> Sharding:
-    """Give equal layouts one spelling: dims count from 0, and even sizes are left unsaid."""
-    pieces: list[tuple[int, ...]] = [(length,) for length in shape]
-    result: list[Placement] = []
-    alone = all(ranks == 1 for _, ranks in axes)
-    for (name, ranks), placement in zip(axes, placements):
-        if isinstance(placement, Shard):
-            dim = positive_dim(placement.dim, len(shape))
-            outer, even = pieces[dim], _split_each(pieces[dim], ranks)
-            # A mesh of one rank ignores sizes, so that sharded code runs on it as its dense twin.
-            sizes = even if placement.sizes is None or alone else placement.sizes
-            if len(sizes) == ranks:
-                sizes *= len(outer)
-            totals = tuple(sum(sizes[i : i + ranks]) for i in range(0, len(sizes), ranks))
-            if len(sizes) != len(even) or totals != outer:
-                raise UsageError(
-                    f"{placement} on {name}={ranks} does not fit shape {shape}; give "
-                    f"{len(even)} sizes that add up to {' and '.join(map(str, outer))}, "
-                    f"such as {even}"
-                )
-            pieces[dim], placement = sizes, Shard(dim, None if sizes == even else sizes)
-        result.append(placement)
+    """Give equal layouts one spelling: dims from 0, even sizes unsaid, and the lowest levels."""
+    result = [_with_positive_dim(placement, shape) for placement in placements]
+    for dim, length in enumerate(shape):
+        pieces: tuple[int, ...] = (length,)
+        level = 0
+        outer_axis = -1
+        for axis, shard in cuts_of(result, dim):
+            if axis < outer_axis:  # mesh order would have put this axis first
+                level += 1
+            even = _split_each(pieces, axes[axis][1])
+            pieces = _checked_sizes(shard, pieces, shape, axes, axis)
+            result[axis] = Shard(dim, None if pieces == even else pieces, level=level)
+            outer_axis = axis
     return Sharding(shape, axes, tuple(result))
+
+
+def _checked_sizes(
+    shard: Shard, outer: tuple[int, ...], shape: Shape, axes: Axes, axis: int
+) -> tuple[int, ...]:
+    """The lengths into which `shard` cuts the `outer` pieces."""
+    name, ranks = axes[axis]
+    even = _split_each(outer, ranks)
+    # A mesh of one rank ignores sizes, so that sharded code runs on it as its dense twin.
+    if shard.sizes is None or all(size == 1 for _, size in axes):
+        return even
+    sizes = shard.sizes
+    if len(sizes) == ranks:  # given once, for each of the outer pieces
+        sizes *= len(outer)
+    if len(sizes) != len(even) or _join_each(sizes, ranks) != outer:
+        raise UsageError(
+            f"{shard} on {name}={ranks} does not fit shape {shape}; give {len(even)} sizes "
+            f"that add up to {' and '.join(map(str, outer))}, such as {even}"
+        )
+    return sizes
 
 
 @lru_cache(maxsize=16384)
 def _updated(old: Sharding, changes: tuple[tuple[str, Placement], ...]) -> Sharding:
-    new = check_placements(old.axes, dict(changes))
-    recut: set[int] = set()  # dims whose outer pieces change, so that inner sizes no longer fit
-    placements = []
-    for name, before in old.by_axis().items():
-        after = new.get(name, before)
-        if isinstance(after, Shard):
-            after = Shard(positive_dim(after.dim, len(old.shape)), after.sizes)
-            if name not in new and after.dim in recut:
-                after = Shard(after.dim)
-        if after != before:
-            recut.update(p.dim for p in (before, after) if isinstance(p, Shard))
-        placements.append(after)
-    return old.with_placements(placements)
+    given = check_placements(old.axes, dict(changes))
+    new = [_with_positive_dim(given.get(name, p), old.shape) for name, p in old.by_axis().items()]
+    result = []
+    for axis, ((name, _), placement) in enumerate(zip(old.axes, new)):
+        # If the pieces that an axis cuts have changed, its old sizes no longer fit them.
+        is_kept_cut = name not in given and isinstance(placement, Shard)
+        if is_kept_cut and cuts_outside(new, axis) != cuts_outside(old.placements, axis):
+            placement = _without_sizes(placement)
+        result.append(placement)
+    return old.with_placements(result)
 
 
 def sharding_of_shards(
     shapes: Mapping[Coords, Shape], axes: Axes, placements: Mapping[str, Placement] | None
 ) -> Sharding:
     """The sharding whose shards have these shapes: the inverse of `Sharding.local_shape`."""
-    named = check_placements(axes, placements)
-    first, first_shape = next(iter(shapes.items()))
-    listing = ", ".join(map(str, shapes.values()))
+    given = check_placements(axes, placements)
     misfit = UsageError(
-        f"the ranks' local shapes {listing} do not tile a tensor with placements {named}; "
-        "shards may differ only along a sharded dim, and must agree with any sizes given"
+        f"the ranks' local shapes {', '.join(map(str, shapes.values()))} do not tile a tensor with "
+        f"placements {given}; shards may differ only along a sharded dim, and must agree with any "
+        "sizes given"
     )
+    first, first_shape = next(iter(shapes.items()))
     if any(len(shape) != len(first_shape) for shape in shapes.values()):
         raise misfit
-    cuts = {name: Shard(p.dim) if isinstance(p, Shard) else p for name, p in named.items()}
-    rough = Sharding.of(first_shape, axes, cuts)
-    shape, exact = list(first_shape), list(rough.placements)
-    for dim in range(len(shape)):
-        splitters = rough.splitters(dim)
-        line = [
-            coords
-            for coords in shapes
-            if all(at == first[axis] for axis, at in enumerate(coords) if axis not in splitters)
-        ]
-        sizes = [shapes[coords][dim] for coords in sorted(line)]
-        for axis in reversed(splitters):
-            exact[axis], ranks = Shard(dim, sizes), axes[axis][1]
-            sizes = [sum(sizes[i : i + ranks]) for i in range(0, len(sizes), ranks)]
-        shape[dim] = sizes[0]
+
+    # Which axis cuts which dim is known already. The lengths of the pieces are read off the ranks.
+    rough = Sharding.of(first_shape, axes, {name: _without_sizes(p) for name, p in given.items()})
+    shape = []
+    exact = list(rough.placements)
+    for dim in range(len(first_shape)):
+        cuts = cuts_of(rough.placements, dim)
+        sizes = tuple(shapes[coords][dim] for coords in _line(first, rough.splitters(dim), axes))
+        for axis, shard in reversed(cuts):
+            exact[axis] = replace(shard, sizes=sizes)
+            sizes = _join_each(sizes, axes[axis][1])
+        shape.append(sizes[0])
     sharding = normalised(tuple(shape), axes, tuple(exact))
-    given = {name: p for name, p in named.items() if isinstance(p, Shard) and p.sizes is not None}
-    asked = Sharding.of(sharding.shape, axes, sharding.by_axis() | given)
+
+    with_sizes = {name: p for name, p in given.items() if p != _without_sizes(p)}
+    levels = {name: p.level for name, p in sharding.by_axis().items() if isinstance(p, Shard)}
+    stated = {name: replace(p, level=levels[name]) for name, p in with_sizes.items() if axes}
+    asked = Sharding.of(sharding.shape, axes, sharding.by_axis() | stated)
     if any(asked.local_shape(coords) != local for coords, local in shapes.items()):
         raise misfit
     return sharding
+
+
+def _line(start: Coords, splitters: tuple[int, ...], axes: Axes) -> list[Coords]:
+    """The ranks that differ from `start` only on these axes, in the order of their pieces."""
+    line = []
+    for places in itertools.product(*(range(axes[axis][1]) for axis in splitters)):
+        coords = list(start)
+        for axis, place in zip(splitters, places):
+            coords[axis] = place
+        line.append(tuple(coords))
+    return line
+
+
+@lru_cache(maxsize=16384)
+def _replicated(shape: Shape, axes: Axes) -> Sharding:
+    return Sharding(shape, axes, (Replicate(),) * len(axes))
+
+
+def _with_positive_dim(placement: Placement, shape: Shape) -> Placement:
+    if isinstance(placement, Shard):
+        return replace(placement, dim=positive_dim(placement.dim, len(shape)))
+    return placement
+
+
+def _without_sizes(placement: Placement) -> Placement:
+    return replace(placement, sizes=None) if isinstance(placement, Shard) else placement
+
+
+def _split_each(lengths: tuple[int, ...], parts: int) -> tuple[int, ...]:
+    return tuple(size for length in lengths for size in even_sizes(length, parts))
+
+
+def _join_each(sizes: tuple[int, ...], parts: int) -> tuple[int, ...]:
+    return tuple(sum(sizes[start : start + parts]) for start in range(0, len(sizes), parts))

@@ -1,15 +1,20 @@
 """The route from one sharding to another, one mesh axis at a time.
 
-from \\ to    Replicate     Shard             Partial
-Replicate    -             slice             keep on one rank
-Shard        all_gather    all_to_all        pad with zeros
-Partial      all_reduce    reduce_scatter    -
+Each change of placement on one axis is one collective among that axis's ranks, or needs none:
+
+    from \\ to    Replicate     Shard             Partial
+    Replicate    -             slice             keep on one rank
+    Shard        all_gather    all_to_all        pad with zeros
+    Partial      all_reduce    reduce_scatter    -
+
+Every collective of a training step, in tensor parallelism and in ZeRO alike, is a cell of this
+table. tensor/redistribute.py carries the moves out.
 """
 
 from dataclasses import dataclass
 from functools import cached_property, lru_cache
 
-from ref3d.sharding.geometry import Sharding
+from ref3d.sharding.geometry import Coords, Sharding, cuts_of, cuts_outside
 from ref3d.sharding.placements import Partial, Placement, Replicate, Shard
 
 # In the order of preference: a move that shrinks the local array makes the later ones cheaper.
@@ -22,6 +27,7 @@ KINDS: dict[tuple[type, type], str] = {
     (Replicate, Partial): "keep",
     (Shard, Partial): "pad",
 }
+_PREFERENCE = list(KINDS.values())
 
 
 @dataclass(frozen=True)
@@ -33,10 +39,14 @@ class Move:
     after: Sharding
 
     @cached_property
+    def axis_name(self) -> str:
+        return self.before.axes[self.axis][0]
+
+    @cached_property
     def kind(self) -> str:
-        return KINDS[
-            type(self.before.placements[self.axis]), type(self.after.placements[self.axis])
-        ]
+        before = self.before.placements[self.axis]
+        after = self.after.placements[self.axis]
+        return KINDS[type(before), type(after)]
 
     @cached_property
     def dim(self) -> int:
@@ -48,57 +58,71 @@ class Move:
     def communicates(self) -> bool:
         return self.kind not in ("slice", "keep", "pad")
 
+    def peers(self, coords: Coords) -> list[Coords]:
+        """The ranks with which the one at `coords` makes this move, itself included."""
+        ranks = self.before.axes[self.axis][1]
+        return [(*coords[: self.axis], place, *coords[self.axis + 1 :]) for place in range(ranks)]
+
 
 @lru_cache(maxsize=16384)
 def route(source: Sharding, target: Sharding) -> tuple[Move, ...]:
     """The moves that turn `source` into `target`.
 
-    Cuts nest, so a dim's cuts are undone from the inside out and made from the outside in.
-    When that stops every axis from going straight to its goal, the innermost wrong cut is
-    gathered first.
+    Cuts nest, so a dim's cuts are undone from the inside out, and made from the outside in.
     """
-    moves, now = [], source
-    while now != target:
-        wrong = [axis for axis in range(len(now.axes)) if not _settled(now, target, axis)]
+    moves = []
+    now = source
+    while now is not target:
+        wrong = [axis for axis in range(len(now.axes)) if not _has_arrived(now, target, axis)]
+        free = [axis for axis in wrong if _can_leave(now, axis)]
         direct = [
             _move(now, axis, target.placements[axis])
-            for axis in wrong
-            if _can_leave(now, axis) and _can_enter(now, target, axis)
+            for axis in free
+            if _can_enter(now, target, axis)
         ]
         if direct:
-            move = min(direct, key=lambda move: list(KINDS.values()).index(move.kind))
+            move = min(direct, key=lambda move: _PREFERENCE.index(move.kind))
         else:
-            innermost = max(axis for axis in wrong if isinstance(now.placements[axis], Shard))
-            move = _move(now, innermost, Replicate())
+            # The cuts are in each other's way. Gather one, which can be made again later.
+            in_the_way = max(axis for axis in free if isinstance(now.placements[axis], Shard))
+            move = _move(now, in_the_way, Replicate())
         moves.append(move)
         now = move.after
     return tuple(moves)
 
 
+@lru_cache(maxsize=16384)
+def real_moves(source: Sharding, target: Sharding) -> tuple[Move, ...]:
+    """Those of the route that change an array. On an axis of one rank, all placements are alike."""
+    return tuple(move for move in route(source, target) if source.axes[move.axis][1] > 1)
+
+
 def _move(now: Sharding, axis: int, placement: Placement) -> Move:
-    placements = (*now.placements[:axis], placement, *now.placements[axis + 1 :])
+    placements = list(now.placements)
+    placements[axis] = placement
     return Move(axis, now, now.with_placements(placements))
 
 
-def _cuts(sharding: Sharding, dim: int, axes: range) -> list[tuple[int, Placement]]:
-    return [(axis, sharding.placements[axis]) for axis in sharding.splitters(dim) if axis in axes]
-
-
-def _settled(now: Sharding, target: Sharding, axis: int) -> bool:
+def _has_arrived(now: Sharding, target: Sharding, axis: int) -> bool:
+    """A cut is right only if it also cuts the right pieces."""
     goal = target.placements[axis]
-    if isinstance(goal, Shard):
-        return _cuts(now, goal.dim, range(axis + 1)) == _cuts(target, goal.dim, range(axis + 1))
-    return now.placements[axis] == goal
+    if now.placements[axis] != goal:
+        return False
+    if not isinstance(goal, Shard):
+        return True
+    return cuts_outside(now.placements, axis) == cuts_outside(target.placements, axis)
 
 
 def _can_leave(now: Sharding, axis: int) -> bool:
+    """Of a dim's cuts, only the innermost can be undone."""
     placement = now.placements[axis]
     return not isinstance(placement, Shard) or now.splitters(placement.dim)[-1] == axis
 
 
 def _can_enter(now: Sharding, target: Sharding, axis: int) -> bool:
+    """A cut can be made once the dim has all the cuts that go outside it, and no others."""
     goal = target.placements[axis]
     if not isinstance(goal, Shard):
         return True
-    inner = _cuts(now, goal.dim, range(axis + 1, len(now.axes)))
-    return not inner and _cuts(now, goal.dim, range(axis)) == _cuts(target, goal.dim, range(axis))
+    others = [cut for cut in cuts_of(now.placements, goal.dim) if cut[0] != axis]
+    return others == cuts_outside(target.placements, axis)

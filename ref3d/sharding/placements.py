@@ -45,22 +45,28 @@ class Shard:
     """The ranks on the axis hold consecutive pieces of one dim.
 
     `sizes` gives each piece's length. Without it the pieces are `np.array_split`'s.
+
+    Where several axes cut one dim, each cuts the pieces of the one before. They go in mesh order,
+    except that an axis with a higher `level` comes after all those with a lower one.
     """
 
     dim: int
     sizes: tuple[int, ...] | None
+    level: int
 
-    def __init__(self, dim: int, sizes: Iterable[int] | None = None) -> None:
+    def __init__(self, dim: int, sizes: Iterable[int] | None = None, *, level: int = 0) -> None:
         if sizes is not None:
             if not isinstance(sizes, Iterable):
                 raise UsageTypeError(f"Shard's sizes must list one length per rank, not {sizes!r}")
             sizes = tuple(whole_number("a shard's size", size, 0) for size in sizes)
         object.__setattr__(self, "dim", whole_number("Shard's dim", dim))
         object.__setattr__(self, "sizes", sizes)
+        object.__setattr__(self, "level", whole_number("Shard's level", level, 0))
 
     def __repr__(self) -> str:
         sizes = "" if self.sizes is None else f", sizes={self.sizes}"
-        return f"Shard({self.dim}{sizes})"
+        level = f", level={self.level}" if self.level else ""
+        return f"Shard({self.dim}{sizes}{level})"
 
 
 Placement: TypeAlias = Replicate | Shard | Partial
@@ -74,7 +80,8 @@ def even_sizes(length: int, parts: int) -> tuple[int, ...]:
 
 def consecutive(sizes: Iterable[int]) -> list[slice]:
     """Lay pieces of these sizes end to end."""
-    pieces, start = [], 0
+    pieces = []
+    start = 0
     for size in sizes:
         pieces.append(slice(start, start + size))
         start += size

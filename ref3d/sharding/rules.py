@@ -10,19 +10,22 @@ A rule names an op's dims as einsum does. On each mesh axis, "m k, k n -> m n" a
     a's sum    Partial      Replicate    Partial       the op is `linear` in a
     b's sum    Replicate    Partial      Partial
 
-`plan` picks the row that the operands reach with the least communication.
+Call a row a *strategy*. For each axis, `plan` picks the one that the operands can reach with the
+least communication. That is all that an op knows of parallelism: its kernel is plain NumPy, and
+runs on whatever pieces the strategy leaves on the rank. PyTorch's DTensor and XLA's GSPMD (Xu et
+al. 2021) work in the same way.
 """
 
 import math
+from collections.abc import Iterator
 from dataclasses import dataclass
-from functools import lru_cache
-from typing import NamedTuple, TypeAlias
+from typing import NamedTuple
 
-from ref3d.errors import UsageError
+from ref3d.arrays import Shape
 from ref3d.sharding.geometry import Sharding, normalised
+from ref3d.sharding.labels import Labels, label_dims
 from ref3d.sharding.placements import Partial, Placement, Replicate, Shard
 
-Labels: TypeAlias = tuple[str, ...]
 UNKNOWN = -1  # the length of a result's dim that no operand has: the kernel decides it
 
 
@@ -51,70 +54,86 @@ class Plan:
     combined_axes: tuple[str, ...] = ()  # the axes across which the kernel communicates
 
 
+class _Operand(NamedTuple):
+    name: str
+    labels: Labels  # of its dims
+    sharding: Sharding | None
+
+
+@dataclass(frozen=True)
+class _Strategy:
+    """What one mesh axis does in an op. With neither field, every rank does all of the work."""
+
+    split: str | None = None  # the label of the dim that the ranks share out
+    partial: tuple[str, ...] = ()  # or else, the operands whose sums stay pending
+
+    def needs(self, operand: _Operand) -> Placement:
+        if self.split in operand.labels:
+            return Shard(operand.labels.index(self.split))
+        return Partial() if operand.name in self.partial else Replicate()
+
+    def gives(self, rule: Rule, result: Labels) -> Placement:
+        if self.split in result:
+            return Shard(result.index(self.split))
+        # A rank that has summed over only its own part of a dim holds one term of the result.
+        if self.partial or self.split in rule.summed.split():
+            return Partial()
+        return Replicate()
+
+
 def plan(
     rule: Rule,
     names: tuple[str, ...],
-    operands: tuple[Sharding | None, ...],
+    shardings: tuple[Sharding | None, ...],
     keep_sums: bool = True,
 ) -> Plan:
     """Plan an op on operands with these `names`. Without `keep_sums`, none stays Partial."""
-    labels, result_labels, lengths = _label(rule, names, operands)
-    axes = next(sharding.axes for sharding in operands if sharding)
-    splittable = {*result_labels, *rule.summed.split(), *rule.combined.split()}
-    splittable -= set(rule.whole.split())
-    linear = [group.split("+") for group in rule.linear.split()] if keep_sums else []
+    labelling = label_dims(rule.dims, names, [each.shape if each else None for each in shardings])
+    operands = list(map(_Operand, names, labelling.operands, shardings))
+    axes = next(sharding.axes for sharding in shardings if sharding)
 
-    def placements(choice: _Choice, name: str, own: Labels) -> Placement:
-        if isinstance(choice, str):
-            return Shard(own.index(choice)) if choice in own else Replicate()
-        return Partial() if name in choice else Replicate()
-
-    def cost(choice: _Choice, axis: int) -> float:
-        return sum(
-            _cost(sharding, axis, placements(choice, name, own))
-            for name, own, sharding in zip(names, labels, operands)
-        )
-
-    choices: list[_Choice] = []
+    strategies = []
     for axis in range(len(axes)):
-        split_already = [
-            own[p.dim]
-            for own, sharding in zip(labels, operands)
-            if sharding and isinstance(p := sharding.placements[axis], Shard)
-        ]
-        options: list[_Choice] = [[], *linear, *(d for d in split_already if d in splittable)]
-        choices.append(min(options, key=lambda choice: cost(choice, axis)))
+        allowed = _strategies(rule, operands, labelling.result, axis, keep_sums)
+        strategies.append(min(allowed, key=lambda each: _cost(each, operands, axis)))
 
-    sizes = _shard_sizes(choices, labels, operands)
+    def lay_out(shape: Shape, placements: list[Placement]) -> Sharding:
+        """All tensors that have a split dim must be cut at the same places along it."""
+        for axis, placement in enumerate(placements):
+            if isinstance(placement, Shard):
+                placements[axis] = _cut_like_operands(placement.dim, axis, strategies, operands)
+        return normalised(shape, axes, tuple(placements))
 
-    def lay_out(shape: tuple[int, ...], rough: list[Placement]) -> Sharding:
-        exact = [Shard(p.dim, s) if isinstance(p, Shard) else p for p, s in zip(rough, sizes)]
-        return normalised(shape, axes, tuple(exact))
-
-    def outcome(choice: _Choice) -> Placement:
-        if choice in result_labels:
-            return Shard(result_labels.index(choice))
-        return Replicate() if not choice or choice in rule.combined.split() else Partial()
-
-    return Plan(
-        tuple(
-            sharding and lay_out(sharding.shape, [placements(c, name, own) for c in choices])
-            for name, own, sharding in zip(names, labels, operands)
-        ),
-        lay_out(
-            tuple(lengths.get(label, UNKNOWN) for label in result_labels),
-            [outcome(choice) for choice in choices],
-        ),
-        tuple(name for (name, _), c in zip(axes, choices) if c in rule.combined.split()),
+    needed = tuple(
+        operand.sharding and lay_out(operand.sharding.shape, [s.needs(operand) for s in strategies])
+        for operand in operands
     )
+    shape = tuple(labelling.lengths.get(label, UNKNOWN) for label in labelling.result)
+    result = lay_out(shape, [s.gives(rule, labelling.result) for s in strategies])
+    combined = [name for (name, _), s in zip(axes, strategies) if s.split in rule.combined.split()]
+    return Plan(needed, result, tuple(combined))
 
 
-# What one mesh axis does in an op: it splits the dim with this label, or it leaves these
-# operands Partial (so [] replicates everything).
-_Choice: TypeAlias = str | list[str]
+def _strategies(
+    rule: Rule, operands: list[_Operand], result: Labels, axis: int, keep_sums: bool
+) -> Iterator[_Strategy]:
+    """The rows of the table that are worth a look. A dim that no operand has split is left be."""
+    yield _Strategy()
+    if keep_sums:
+        for group in rule.linear.split():
+            yield _Strategy(partial=tuple(group.split("+")))
+    splittable = {*result, *rule.summed.split(), *rule.combined.split()} - {*rule.whole.split()}
+    for operand in operands:
+        placement = operand.sharding and operand.sharding.placements[axis]
+        if isinstance(placement, Shard) and operand.labels[placement.dim] in splittable:
+            yield _Strategy(split=operand.labels[placement.dim])
 
 
-def _cost(sharding: Sharding | None, axis: int, goal: Placement) -> float:
+def _cost(strategy: _Strategy, operands: list[_Operand], axis: int) -> float:
+    return sum(_cost_of_move(each.sharding, axis, strategy.needs(each)) for each in operands)
+
+
+def _cost_of_move(sharding: Sharding | None, axis: int, goal: Placement) -> float:
     """Roughly the elements that each rank sends to give an operand the placement `goal`."""
     now = sharding.placements[axis] if sharding else Replicate()
     if now == goal or (isinstance(now, Shard) and Shard(now.dim) == goal):
@@ -122,79 +141,29 @@ def _cost(sharding: Sharding | None, axis: int, goal: Placement) -> float:
     if isinstance(goal, Partial):
         return math.inf  # free now, but it would hide a sum that the caller never asked for
     if sharding is None or isinstance(now, Replicate):
-        return 0.01  # slicing sends nothing
-    gather = sharding.numel() + 1
-    return gather * (2 if isinstance(now, Partial) else 1) / (2 if isinstance(goal, Shard) else 1)
+        return 0.01  # slicing sends nothing, though doing nothing at all is better still
+    cost: float = sharding.numel() + 1  # of an all-gather; even an empty one is not free
+    if isinstance(now, Partial):
+        cost *= 2  # an all-reduce is a reduce-scatter and then an all-gather
+    if isinstance(goal, Shard):
+        cost /= 2  # no rank needs the whole
+    return cost
 
 
-def _shard_sizes(
-    choices: list[_Choice], labels: list[Labels], operands: tuple[Sharding | None, ...]
-) -> list[tuple[int, ...] | None]:
-    """Each axis's shard sizes: those of the largest operand that is already cut the right way."""
-    sizes: list[tuple[int, ...] | None] = []
-    for axis, choice in enumerate(choices):
-        splitters = tuple(other for other, same in enumerate(choices) if same == choice)
-        fitting = [
-            sharding
-            for own, sharding in zip(labels, operands)
-            if sharding and choice in own and sharding.splitters(own.index(choice)) == splitters
-        ]
-        sizes.append(max(fitting, key=Sharding.numel).pieces(axis) if fitting else None)
-    return sizes
-
-
-@lru_cache(maxsize=1024)
-def parse(dims: str) -> tuple[list[list[str]], list[str]]:
-    """Split a rule's text into the labels of each operand and those of the result."""
-    left, arrow, right = dims.partition("->")
-    operands, result = [part.split() for part in left.split(",")], right.split()
-    for words in (*operands, result):
-        plain = words[1:] if words[:1] == ["..."] else words
-        if not arrow or len(set(plain)) < len(plain) or not all(map(str.isidentifier, plain)):
-            raise UsageError(
-                f"cannot read the rule {dims!r}; write it like '... m k, k n -> ... m n': "
-                "distinct names separated by spaces, with any '...' first"
-            )
-    return operands, result
-
-
-def _label(
-    rule: Rule, names: tuple[str, ...], operands: tuple[Sharding | None, ...]
-) -> tuple[list[Labels], Labels, dict[str, int]]:
-    """Label every dim of the operands and the result, and find each label's length."""
-    texts, result = parse(rule.dims)
-    shapes = [sharding.shape if sharding else () for sharding in operands]
-
-    def misfit() -> UsageError:
-        return UsageError(
-            f"the shapes {', '.join(f'{name}={shape}' for name, shape in zip(names, shapes))} "
-            f"do not fit '{rule.dims}'; dims with one name must be equal, and '...' must broadcast"
-        )
-
-    labels: list[list[str]] = []
-    lengths: dict[str, int] = {}
-    for words, shape, sharding in zip(texts, shapes, operands):
-        if sharding is None:
-            words = []
-        elif words[:1] == ["..."]:  # these dims line up from the right, as in NumPy
-            words = [f".{i}" for i in range(len(shape) - len(words) + 1, 0, -1)] + words[1:]
-        if len(words) != len(shape):
-            raise misfit()
-        for label, length in zip(words, shape):
-            known, stretches = lengths.get(label, length), label.startswith(".")
-            if known != length and not (stretches and 1 in (known, length)):
-                raise misfit()
-            lengths[label] = length if known == 1 else known
-        labels.append(words)
-    if result[:1] == ["..."]:
-        count = sum(label.startswith(".") for label in lengths)
-        result = [f".{i}" for i in range(count, 0, -1)] + result[1:]
-    # A dim of length 1 that is stretched is another dim than the one that it is stretched to.
-    return (
-        [
-            tuple(label if lengths[label] == n else f"{label} stretched" for label, n in pairs)
-            for pairs in map(zip, labels, shapes)
-        ],
-        tuple(result),
-        lengths,
-    )
+def _cut_like_operands(
+    dim: int, axis: int, strategies: list[_Strategy], operands: list[_Operand]
+) -> Shard:
+    """Follow the largest operand that the right axes cut already, so that it need not move."""
+    label = strategies[axis].split
+    splitters = {other for other, strategy in enumerate(strategies) if strategy.split == label}
+    already_cut = [
+        sharding
+        for _, labels, sharding in operands
+        if sharding and label in labels and {*sharding.splitters(labels.index(label))} == splitters
+    ]
+    if not already_cut:
+        return Shard(dim)
+    largest = max(already_cut, key=Sharding.numel)
+    its_cut = largest.placements[axis]
+    assert isinstance(its_cut, Shard)
+    return Shard(dim, largest.pieces(axis), level=its_cut.level)

@@ -33,7 +33,7 @@ def plan_slice(sharding: Sharding, picked: tuple[range, ...]) -> Plan:
     for axis, p in enumerate(source.placements):
         if isinstance(p, Shard):
             pieces = consecutive(source.pieces(axis))
-            p = Shard(p.dim, [len(within(picked[p.dim], piece)) for piece in pieces])
+            p = Shard(p.dim, [len(within(picked[p.dim], piece)) for piece in pieces], level=p.level)
         placements.append(p)
     return Plan((source,), normalised(tuple(map(len, picked)), source.axes, tuple(placements)))
 
@@ -65,7 +65,10 @@ def plan_reshape(sharding: Sharding, shape: Shape) -> Plan:
     placements: list[Placement] = []
     for axis, p in enumerate(source.placements):
         if isinstance(p, Shard):
-            before, after = math.prod(old[p.dim + 1 :]), math.prod(shape[heirs[p.dim] + 1 :])
-            p = Shard(heirs[p.dim], [size * before // after for size in source.pieces(axis)])
+            # A piece keeps its number of elements, in rows of another length.
+            old_row = math.prod(old[p.dim + 1 :])
+            new_row = math.prod(shape[heirs[p.dim] + 1 :])
+            sizes = [size * old_row // new_row for size in source.pieces(axis)]
+            p = Shard(heirs[p.dim], sizes, level=p.level)
         placements.append(p)
     return Plan((source,), normalised(shape, source.axes, tuple(placements)))

@@ -7,7 +7,7 @@ import numpy as np
 
 from ref3d.arrays import Array, Shape, as_dtype, is_float, namespace
 from ref3d.errors import UsageError, UsageTypeError, whole_number
-from ref3d.sharding.placements import Placement
+from ref3d.sharding.placements import Placement, positive_dim
 from ref3d.tensor.mesh import Mesh, lone_mesh
 
 Placements: TypeAlias = Mapping[str, Placement] | None
@@ -23,6 +23,15 @@ def check_mesh(mesh: Mesh | None, placements: Placements = None) -> Mesh:
 
 def check_shape(shape: int | Sequence[int]) -> Shape:
     return tuple(whole_number("a dim's length", length, 0) for length in as_sequence(shape))
+
+
+def check_dims(dim: int | Sequence[int] | None, ndim: int) -> tuple[int, ...]:
+    """One dim, several, or for None all of them, counted from 0."""
+    given = range(ndim) if dim is None else as_sequence(dim)
+    dims = tuple(positive_dim(each, ndim) for each in given)
+    if len(set(dims)) < len(dims):
+        raise UsageError(f"{dim} names a dim twice")
+    return dims
 
 
 def check_dtype(dtype: Any) -> np.dtype:

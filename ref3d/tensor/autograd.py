@@ -10,9 +10,18 @@ An op's gradient functions see only local arrays. What they return has, on each 
 
 A gradient keeps that placement until the op that made the operand runs backward. So Partial
 gradients from several uses add up locally, and are summed once. And since redistributing does not
-change a tensor's value, it needs no node at all: the gradient arrives however it arrives. These
-rules alone give Megatron-LM's conjugate pairs (Shoeybi et al. 2019), such as "nothing forward,
-all-reduce backward".
+change a tensor's value, it needs no node at all: the gradient arrives however it arrives.
+
+These rules alone give Megatron-LM's two operators (Shoeybi et al. 2019). The last row is *f*:
+nothing in forward, and an all-reduce in backward. The second row is *g*: an all-reduce in forward,
+and nothing in backward. The last row is also data parallelism: a replicated weight meets a sharded
+batch, and so its gradient is a sum over the replicas.
+
+The tape is a graph. A `Node` is one op, with an `Edge` to the origin of each operand, which is
+another node or a `Leaf`:
+
+    x (Leaf) <--edge-- matmul (Node) <--edge-- relu (Node)
+    w (Leaf) <--edge--┘
 """
 
 import contextlib
@@ -50,7 +59,54 @@ def no_grad() -> contextlib.AbstractContextManager[None]:
     return setting(recording, False)
 
 
-Parts: TypeAlias = dict[Sharding, Array]  # the terms of a gradient, by how they lie
+# How gradients lie
+
+
+@lru_cache(maxsize=16384)
+def gradient_sharding(operand: Sharding, result: Sharding) -> Sharding:
+    """The table above."""
+
+    def on_one_axis(of_operand: Placement, of_result: Placement) -> Placement:
+        if isinstance(of_operand, Shard):
+            return of_operand
+        if of_operand == Partial() or of_result == Replicate():
+            return Replicate()
+        return Partial()
+
+    return operand.with_placements(map(on_one_axis, operand.placements, result.placements))
+
+
+@lru_cache(maxsize=16384)
+def summed(sharding: Sharding) -> Sharding:
+    """How an op needs the gradient of a result that lies like this: no sum is left pending."""
+    return sharding.with_placements(
+        Replicate() if placement == Partial() else placement for placement in sharding.placements
+    )
+
+
+@lru_cache(maxsize=16384)
+def unsummed(weight: Sharding, arrivals: tuple[Sharding, ...]) -> Sharding:
+    """How a weight's gradients, which lie like `arrivals`, add up with the least communication.
+
+    Where the weight is replicated, a pending sum may stay pending: it is taken once, at the end.
+    """
+    placements = list(summed(weight).placements)
+    for axis, own in enumerate(weight.placements):
+        if own == Replicate() and any(each.placements[axis] != own for each in arrivals):
+            placements[axis] = Partial()
+    return weight.with_placements(placements)
+
+
+@lru_cache(maxsize=16384)
+def _still_pending(gradient: Sharding, incoming: Sharding) -> Sharding:
+    """Backward is linear. So if an op is given one term of a gradient, it gives one term too."""
+    return gradient.with_placements(
+        given if given == Partial() else own
+        for own, given in zip(gradient.placements, incoming.placements)
+    )
+
+
+# The tape
 
 
 class Gradient(NamedTuple):
@@ -58,27 +114,45 @@ class Gradient(NamedTuple):
     sharding: Sharding
 
 
+Terms: TypeAlias = dict[Sharding, Array]  # what has arrived of a gradient, by how it lies
+
+
 class Leaf:
-    """A tensor that no op made. Its gradients add up in `grad`."""
+    """A tensor that no op made: a weight, or a layer's input. Its gradients add up in `grad`."""
 
     def __init__(self, sharding: Sharding, is_weight: bool = True) -> None:
-        self.sharding, self.is_weight = sharding, is_weight
+        self.sharding = sharding
+        self.is_weight = is_weight
         self.grad: Gradient | None = None
 
     def receive(self, gradient: Gradient, mesh: Mesh) -> None:
         if self.grad is None and not self.is_weight:
             self.grad = gradient  # a layer's input: pass it on as it is, to the layer before
             return
-        parts = {} if self.grad is None else {self.grad.sharding: self.grad.local}
-        _add(parts, *gradient)
-        target = unsummed(self.sharding, tuple(parts))
-        total = _total(parts, target, mesh)
-        # One array may be the gradient of several leaves, and users write to `grad`.
-        self.grad = Gradient(total.copy() if self.grad is None else total, target)
+        terms = {} if self.grad is None else {self.grad.sharding: self.grad.local}
+        _add_term(terms, gradient)
+        target = unsummed(self.sharding, tuple(terms))
+        total = _total(terms, target, mesh)
+        if self.grad is None:
+            total = total.copy()  # one array may reach several leaves, and users write to `grad`
+        self.grad = Gradient(total, target)
 
     def take(self) -> Gradient | None:
-        grad, self.grad = self.grad, None
+        grad = self.grad
+        self.grad = None
         return grad
+
+
+class Recomputed(NamedTuple):
+    """Stands on the tape in place of a large array, which backward will make again.
+
+    An all-gather's result is n times the shard that it came from, and can be had again for
+    another all-gather. ZeRO 3 (FSDP) does this with weights, and sequence parallelism with the
+    inputs of matmuls.
+    """
+
+    make: Callable[[], Array]
+    keeps: Array = None  # the activation that `make` holds on to instead, if any
 
 
 @dataclass(slots=True, weakref_slot=True)
@@ -97,52 +171,69 @@ class Node:
     __slots__ = ("edges", "is_weight", "sharding", "time")
 
     def __init__(self, sharding: Sharding, edges: list[Edge], is_weight: bool) -> None:
-        self.sharding, self.is_weight, self.time = sharding, is_weight, next(_clock)
-        self.edges: list[Edge] | None = edges
+        self.sharding = sharding  # of the op's result
+        self.edges: list[Edge] | None = edges  # None once backward has passed
+        self.is_weight = is_weight
+        self.time = next(_clock)
 
 
 Origin: TypeAlias = Leaf | Node
 
 
 class Backward:
-    """One backward pass, which can stop halfway: first activations' gradients, then weights'."""
+    """One backward pass. It visits the ops from the latest to the earliest.
+
+    That order is the same on every rank, so their collectives meet. And by an op's turn, every use
+    of its result has had its own, so the result's gradient is complete.
+    """
 
     def __init__(self, root: Origin, gradient: Gradient, mesh: Mesh) -> None:
         self._mesh = mesh
-        self._arrived: dict[Node, Parts] = {}
-        self._ready: list[tuple[int, Node]] = []  # a heap, the latest op first
+        self._arrived: dict[Node, Terms] = {}
+        self._waiting: list[tuple[int, Node]] = []  # a heap, with the latest op on top
         self.postponed: list[tuple[Edge, Array]] = []
-        self._deliver(root, *gradient)
+        self._deliver(root, gradient)
 
     def run(self, postpone_weights: bool = False) -> None:
-        """Run to the end; or, with `postpone_weights`, leave the weights to a second call."""
+        """Run to the end; or, with `postpone_weights`, leave the weights to a second call.
+
+        Zero-bubble schedules want that: the stage before is waiting for the input's gradient,
+        and nobody is waiting for the weights'.
+        """
         self.postponed.reverse()
         while self.postponed:
             self._follow(*self.postponed.pop())
-        while self._ready:
-            _, node = heapq.heappop(self._ready)
-            parts, target = self._arrived.pop(node), summed(node.sharding)
+        while self._waiting:
+            _, node = heapq.heappop(self._waiting)
+            self._visit(node, postpone_weights)
+
+    def _visit(self, node: Node, postpone_weights: bool) -> None:
+        # An activation's gradient is summed here, which is the all-reduce of Megatron-LM's *f*.
+        # A weight's passes through its views as it is, to be summed once for the whole step.
+        if node.is_weight:
+            target = unsummed(node.sharding, tuple(self._arrived[node]))
+        else:
+            target = summed(node.sharding)
+        g = _total(self._arrived.pop(node), target, self._mesh)
+
+        edges = node.edges or []
+        node.edges = None
+        while edges:  # popping frees what each edge has saved, as soon as it is done
+            edge = edges.pop()
             if node.is_weight:
-                target = unsummed(node.sharding, tuple(parts))
-            g = _total(parts, target, self._mesh)
-            edges, node.edges = node.edges or [], None
-            del parts
-            while edges:
-                edge = edges.pop()
-                if node.is_weight:  # backward is linear, so a pending sum stays pending
-                    edge.sharding = _still_pending(edge.sharding, target)
-                # A bias's gradient is too quick to be worth keeping `g` for.
-                if postpone_weights and edge.source.is_weight and len(edge.sharding.shape) > 1:
-                    self.postponed.append((edge, g))
-                else:
-                    self._follow(edge, g)
+                edge.sharding = _still_pending(edge.sharding, target)
+            # A bias's gradient is too quick to be worth keeping `g` for.
+            if postpone_weights and edge.source.is_weight and len(edge.sharding.shape) > 1:
+                self.postponed.append((edge, g))
+            else:
+                self._follow(edge, g)
 
     def _follow(self, edge: Edge, g: Array) -> None:
-        self._deliver(edge.source, edge.function(g, edge.saved), edge.sharding)
+        self._deliver(edge.source, Gradient(edge.function(g, edge.saved), edge.sharding))
 
-    def _deliver(self, origin: Origin, local: Array, sharding: Sharding) -> None:
+    def _deliver(self, origin: Origin, gradient: Gradient) -> None:
         if isinstance(origin, Leaf):
-            origin.receive(Gradient(local, sharding), self._mesh)
+            origin.receive(gradient, self._mesh)
             return
         if origin.edges is None:
             raise UsageError(
@@ -151,67 +242,33 @@ class Backward:
             )
         if origin not in self._arrived:
             self._arrived[origin] = {}
-            heapq.heappush(self._ready, (-origin.time, origin))
-        _add(self._arrived[origin], local, sharding)
+            heapq.heappush(self._waiting, (-origin.time, origin))
+        _add_term(self._arrived[origin], gradient)
 
 
 def tape(root: Origin | None) -> list[Edge]:
     """Every edge that a backward pass from `root` would follow."""
-    edges, seen = list(getattr(root, "edges", None) or ()), {root}
+    edges = list(root.edges or ()) if isinstance(root, Node) else []
+    seen = {root}
     for edge in edges:  # which grows meanwhile
-        if type(node := edge.source) is Node and node not in seen:
+        node = edge.source
+        if type(node) is Node and node not in seen:
             seen.add(node)
             edges += node.edges or ()
     return edges
 
 
-def _add(parts: Parts, local: Array, sharding: Sharding) -> None:
-    parts[sharding] = parts[sharding] + local if sharding in parts else local
+def _add_term(terms: Terms, gradient: Gradient) -> None:
+    """Terms that lie alike add up with no communication."""
+    local, sharding = gradient
+    terms[sharding] = terms[sharding] + local if sharding in terms else local
 
 
-def _total(parts: Parts, target: Sharding, mesh: Mesh) -> Array:
-    why, total = "the next step of backward needs this gradient laid out like its tensor", None
-    for sharding, local in parts.items():
+def _total(terms: Terms, target: Sharding, mesh: Mesh) -> Array:
+    why = "the next step of backward needs this gradient laid out like its tensor"
+    total = None
+    for sharding, local in terms.items():
         if sharding is not target:
             local = redistribute(local, sharding, target, mesh, why, "gradient")
         total = local if total is None else total + local
-    return mesh.xp.asarray(total)
-
-
-@lru_cache(maxsize=16384)
-def gradient_sharding(operand: Sharding, result: Sharding) -> Sharding:
-    """The table above."""
-
-    def rule(own: Placement, of_result: Placement) -> Placement:
-        if isinstance(own, Shard):
-            return own
-        return Replicate() if Partial() == own or Replicate() == of_result else Partial()
-
-    return operand.with_placements(map(rule, operand.placements, result.placements))
-
-
-@lru_cache(maxsize=16384)
-def summed(sharding: Sharding) -> Sharding:
-    """The gradient that an op needs for a result with this sharding: nothing is left Partial."""
-    return sharding.with_placements(
-        Replicate() if p == Partial() else p for p in sharding.placements
-    )
-
-
-@lru_cache(maxsize=16384)
-def unsummed(weight: Sharding, arrivals: tuple[Sharding, ...]) -> Sharding:
-    """The sharding in which a weight's gradients collect with the least communication."""
-    return weight.with_placements(
-        Partial()
-        if own == Replicate() and any(each.placements[axis] != own for each in arrivals)
-        else p
-        for axis, (own, p) in enumerate(zip(weight.placements, summed(weight).placements))
-    )
-
-
-@lru_cache(maxsize=16384)
-def _still_pending(gradient: Sharding, incoming: Sharding) -> Sharding:
-    return gradient.with_placements(
-        pending if pending == Partial() else own
-        for own, pending in zip(gradient.placements, incoming.placements)
-    )
+    return mesh.xp.asarray(total)  # NumPy turns a sum of arrays with no dims into a number

@@ -44,12 +44,13 @@ class Mesh:
         self._arrange(comm)
 
     def _arrange(self, comm: Communicator) -> None:
-        self.comm, self.xp = comm, comm.xp
+        self.comm = comm
+        self.xp = comm.xp  # NumPy, or CuPy
         self.recorder = comm.endpoint.recorder
         self.axes: Axes = tuple(self.shape.items())
         self.position: Coords = coords_of(comm.rank, self.axes)
         self.coords = dict(zip(self.shape, self.position))
-        self.draws = Draws(("mesh",))
+        self.draws = Draws(("mesh",))  # the keys of random numbers; a stage sets its own
         self._groups: dict[tuple[str, ...], Communicator] = {}
         self._serial = comm.collectives_made  # two meshes of one comm must not share groups
 
@@ -93,7 +94,7 @@ class Mesh:
         self.comm.endpoint.device.check()
         return on_host
 
-    def _describe(self, name: str, local: Array, sharding: Sharding) -> dict[str, Any]:
+    def describe(self, name: str, local: Array, sharding: Sharding) -> dict[str, Any]:
         """A tensor, for the trace."""
         assert self.recorder is not None
         return self.recorder.tensor(name, local, sharding, self.comm.rank)

@@ -8,42 +8,41 @@
     def _(g, b):
         return g * b
 
-Calling one brings the operands to placements that the rule allows, runs the kernel on the local
-arrays, and puts on the tape exactly the values that the gradient functions name.
-"""
+Calling one takes four steps, which are those of `Op.apply`:
 
-from __future__ import annotations
+    1. Plan. The rule says how the operands must lie, and how the result then will.
+    2. Redistribute each operand that lies otherwise. This is an op's only hidden communication.
+    3. Run the kernel on the local arrays.
+    4. Put on the tape exactly the values that the gradient functions name.
+"""
 
 import contextlib
 import inspect
 import time
 from collections.abc import Callable, Sequence
 from contextvars import ContextVar
-from dataclasses import dataclass
 from functools import partial
-from typing import TYPE_CHECKING, Any, TypeVar
+from typing import Any, NamedTuple, TypeVar
 
 import numpy as np
 
-import ref3d.tensor.tensor as tensors  # that module imports this one, so take no names from it
 from ref3d.arrays import Array, Shape, as_matrix, column_sums, is_float, widen
 from ref3d.errors import UsageError, UsageTypeError, check_choice
-from ref3d.sharding import rules
-from ref3d.sharding.geometry import Sharding, Slices
+from ref3d.sharding.geometry import Sharding
+from ref3d.sharding.labels import parse
 from ref3d.sharding.moves import route
 from ref3d.sharding.rules import UNKNOWN, Plan, Rule
-from ref3d.tensor.autograd import Edge, Node, recording, selective, setting
-from ref3d.tensor.recipe import GradientSpec, Kind, recipe_for
+from ref3d.tensor.autograd import Edge, Node, Recomputed, recording, setting
+from ref3d.tensor.context import Context as Context
+from ref3d.tensor.mesh import Mesh
+from ref3d.tensor.recipe import GradientSpec, Kind, Recipe, recipe_for
+from ref3d.tensor.tensor import ParallelTensor
 from ref3d.tensor.tracing import trace_op
-
-if TYPE_CHECKING:
-    from ref3d.comm.communicator import Communicator
-    from ref3d.tensor.mesh import Mesh
-    from ref3d.tensor.tensor import ParallelTensor
 
 Function = TypeVar("Function", bound=Callable[..., Any])
 
 _explicit: ContextVar[bool] = ContextVar("explicit", default=False)
+_NUMBERS = frozenset({bool, int, float, complex, type(None)})  # operands that stay as they are
 
 
 def explicit() -> contextlib.AbstractContextManager[None]:
@@ -51,47 +50,16 @@ def explicit() -> contextlib.AbstractContextManager[None]:
     return setting(_explicit, True)
 
 
-@dataclass(slots=True)
-class Context:
-    """Where a kernel is running. A kernel or a gradient function gets it by naming `ctx`."""
-
-    _mesh: Mesh
-    _names: tuple[str, ...]
-    _plan: Plan
-    needs_grad: bool  # whether backward may follow
-
-    @property
-    def recompute(self) -> bool:
-        """Whether to compute large, cheap values again in backward, rather than keep them."""
-        return selective.get()
-
-    @property
-    def comm(self) -> Communicator:
-        """The ranks that share the rule's `combined` dims."""
-        return self._mesh.group(*self._plan.combined_axes)
-
-    def require(self, holds: Array, exception: Exception) -> None:
-        """Raise `exception` unless `holds`. On a GPU that waits until a result is next read."""
-        if not isinstance(exception, Exception):
-            raise UsageTypeError(f"require takes an exception, such as ValueError({exception!r})")
-        self._mesh.comm.endpoint.device.require(holds, exception)
-
-    def shape(self, operand: str) -> Shape:
-        """An operand's global shape."""
-        return self._operand_sharding(operand).shape
-
-    def slices(self, operand: str) -> Slices:
-        """The part of an operand that this rank's local array is."""
-        return self._operand_sharding(operand).slices(self._mesh.position)
-
-    def _operand_sharding(self, operand: str) -> Sharding:
-        check_choice("operand", operand, self._names)
-        return self._plan.operands[self._names.index(operand)] or Sharding((), (), ())
+class _GradientFunction(NamedTuple):
+    function: Callable[..., Array]
+    needs: tuple[str, ...]  # the names of its parameters, after the first
 
 
 class Op:
-    """A function of tensors. The kernel's positional parameters are the operands, and its
-    keyword-only ones are options. It returns the local result, or that and a dict of extras.
+    """A function of tensors.
+
+    The kernel's positional parameters are the operands, and its keyword-only ones are options.
+    It returns the local result, or that and a dict of extras for its gradient functions.
     """
 
     def __init__(
@@ -100,11 +68,12 @@ class Op:
         parameters = inspect.signature(kernel).parameters.values()
         self.name = name or kernel.__name__.lstrip("_")
         self.__doc__ = kernel.__doc__
-        self._kernel, self._rule = kernel, rule
+        self._kernel = kernel
+        self._rule = rule  # None if it depends on the call, as a sum's does on its dims
         self._operands = tuple(p.name for p in parameters if p.kind != p.KEYWORD_ONLY)
         self._defaults = {p.name: p.default for p in parameters if p.default is not p.empty}
         self._takes_context = any(p.name == "ctx" for p in parameters)
-        self._gradients: dict[str, tuple[Callable[..., Any], tuple[str, ...]]] = {}
+        self._gradients: dict[str, _GradientFunction] = {}
 
     def __repr__(self) -> str:
         return f"<op {self.name}({', '.join(self._operands)})>"
@@ -118,7 +87,8 @@ class Op:
         check_choice(f"operand of {self.name}", operand, self._operands)
 
         def register(function: Function) -> Function:
-            self._gradients[operand] = function, tuple(inspect.signature(function).parameters)[1:]
+            needs = tuple(inspect.signature(function).parameters)[1:]
+            self._gradients[operand] = _GradientFunction(function, needs)
             return function
 
         return register
@@ -131,50 +101,57 @@ class Op:
         self, rule: Rule | Plan, operands: Sequence[Any], options: dict[str, Any]
     ) -> ParallelTensor:
         """Run under this rule, or under a finished plan."""
+        # 1. Plan.
         mesh, operands, kinds = self._on_one_mesh(operands)
         try:
             recipe = recipe_for(rule, self._operands, mesh.position, *kinds)
         except UsageError as error:
             raise UsageError(f"{self.name}: {error}") from None
+
+        # 2. Redistribute.
         if recipe.must_move:
             operands = list(map(self._fit, self._operands, operands, recipe.plan.operands))
-        recorded = bool(recipe.gradients) and recording.get()
-        context = Context(mesh, self._operands, recipe.plan, recorded)
 
+        # 3. Run the kernel.
+        needs_grad = bool(recipe.gradients) and recording.get()
+        context = Context(mesh, self._operands, recipe.plan, needs_grad)
         if self._takes_context:
             options = options | {"ctx": context}
         began = time.time() if mesh.recorder else None
         arrays = [widen(x.local) if kind else x for x, kind in zip(operands, kinds)]
-        out = self._kernel(*arrays, **options)
-        out, extras = out if isinstance(out, tuple) else (out, {})
-        out = mesh.xp.asarray(out)
-        if recipe.half is not None and out.itemsize == 4 and "dtype" not in options:
-            out = _narrow(out, recipe.half)
-            extras = {name: _narrow(value, recipe.half) for name, value in extras.items()}
-        result = recipe.plan.result
+        out, extras = self._run_kernel(arrays, options, recipe, mesh)
+        sharding = recipe.plan.result
         if out.shape != recipe.local_shape:
-            result = self._complete(result, out.shape, mesh)
+            sharding = self._complete(sharding, out.shape, mesh)
+        y = ParallelTensor.wrap(out, mesh, sharding)
+        if recipe.view_of is not None and operands[recipe.view_of].stand_in:
+            y.stand_in = self._stand_in_for_view(operands, options, recipe, mesh)
 
-        node = None
-        if recorded and is_float(out.dtype):
-            values = {**self._defaults, **options, **extras, "out": out, "ctx": context}
+        # 4. Write to the tape.
+        if needs_grad and is_float(out.dtype):
+            values = {**self._defaults, **options, **extras, "ctx": context}
+            values["out"] = y.stand_in or out
             values.update(zip(self._operands, operands))
             edges = [self._edge(spec, values) for spec in recipe.gradients]
-            node = Node(result, edges, is_weight=recipe.is_view and edges[0].source.is_weight)
-        y = tensors.ParallelTensor.wrap(out, mesh, result, node)
+            is_weight = recipe.view_of is not None and edges[0].source.is_weight
+            y.origin = Node(sharding, edges, is_weight)
+
         if began:
-            given = {k: x for k, x, kind in zip(self._operands, operands, kinds) if kind}
-            trace_op(self.name, began, given, y)
+            tensors = {name: x for name, x, kind in zip(self._operands, operands, kinds) if kind}
+            trace_op(self.name, began, tensors, y)
         return y
+
+    # Forward
 
     def _on_one_mesh(self, operands: Sequence[Any]) -> tuple[Mesh, Sequence[Any], list[Kind]]:
         """The mesh, the operands and their kinds. A plain array becomes a replicated tensor."""
-        tensor, mesh, has_arrays = tensors.ParallelTensor, None, False
+        mesh = None
+        has_arrays = False
         kinds: list[Kind] = []
         for x in operands:
-            if not isinstance(x, tensor):
+            if not isinstance(x, ParallelTensor):
                 kinds.append(None)
-                has_arrays |= type(x) not in _SCALARS
+                has_arrays |= type(x) not in _NUMBERS
                 continue
             kinds.append((x.sharding, x.dtype, x.origin is not None))
             mesh = mesh or x.mesh
@@ -190,24 +167,37 @@ class Op:
             )
         if not has_arrays:
             return mesh, operands, kinds
-        ready = [kind or type(x) in _SCALARS for x, kind in zip(operands, kinds)]
-        return self._on_one_mesh(
-            [x if as_is else tensor.from_dense(x, mesh) for x, as_is in zip(operands, ready)]
-        )
+        converted = [
+            x if kind or type(x) in _NUMBERS else ParallelTensor.from_dense(x, mesh)
+            for x, kind in zip(operands, kinds)
+        ]
+        return self._on_one_mesh(converted)
 
     def _fit(self, name: str, x: Any, needed: Sharding | None) -> Any:
         if needed is None or x.sharding is needed:
             return x
-        moves = [move for move in route(x.sharding, needed) if move.communicates]
-        if moves and _explicit.get():
+        collectives = [move for move in route(x.sharding, needed) if move.communicates]
+        if collectives and _explicit.get():
             before = x.sharding.by_axis()
             change = {axis: p for axis, p in needed.by_axis().items() if p != before[axis]}
             raise UsageError(
-                f"{self.name} would need a hidden {moves[0].kind}, which explicit() forbids. "
+                f"{self.name} would need a hidden {collectives[0].kind}, which explicit() forbids. "
                 f"Its operand {name}\n  is laid out as {x.sharding}\n  but must be    {needed}\n"
                 f"Call .redistribute({change}) on it first."
             )
         return x.moved_to(needed, f"{self.name} cannot work on its operand {name} as it lies")
+
+    def _run_kernel(
+        self, arrays: list[Any], options: dict[str, Any], recipe: Recipe, mesh: Mesh
+    ) -> tuple[Array, dict[str, Any]]:
+        """Kernels compute in float32 or more. If all float operands have 16 bits, so do results."""
+        returned = self._kernel(*arrays, **options)
+        out, extras = returned if isinstance(returned, tuple) else (returned, {})
+        out = mesh.xp.asarray(out)
+        if recipe.half is not None and out.itemsize == 4 and "dtype" not in options:
+            out = _narrow(out, recipe.half)
+            extras = {name: _narrow(value, recipe.half) for name, value in extras.items()}
+        return out, extras
 
     def _complete(self, result: Sharding, local_shape: Shape, mesh: Mesh) -> Sharding:
         """Fill in the lengths that the rule leaves to the kernel."""
@@ -221,34 +211,48 @@ class Op:
             )
         return result
 
+    def _stand_in_for_view(
+        self, operands: Sequence[Any], options: dict[str, Any], recipe: Recipe, mesh: Mesh
+    ) -> Recomputed:
+        """If the tape must not keep a gathered `w`, it must not keep `w.T` or a cast of it."""
+        saved = list(map(_for_tape, operands))
+        assert recipe.view_of is not None
+
+        def make() -> Array:
+            return self._run_kernel(list(map(_from_tape, saved)), options, recipe, mesh)[0]
+
+        return Recomputed(make, saved[recipe.view_of].keeps)
+
+    # Backward
+
     def _edge(self, spec: GradientSpec, values: dict[str, Any]) -> Edge:
-        name = self._operands[spec.operand]
-        if name not in self._gradients:
+        operand = self._operands[spec.operand]
+        if operand not in self._gradients:
             raise UsageError(
-                f"{self.name} has no gradient for its operand {name}; "
-                f"add one with @{self.name}.gradient({name!r}), or detach the operand"
+                f"{self.name} has no gradient for its operand {operand}; "
+                f"add one with @{self.name}.gradient({operand!r}), or detach the operand"
             )
-        function, needs = self._gradients[name]
+        function, needs = self._gradients[operand]
         try:
-            saved = {need: values[need] for need in needs}
+            saved = {need: _for_tape(values[need]) for need in needs}
         except KeyError as missing:
             raise UsageError(
                 f"the gradient of {self.name} asks for {missing}; it can name "
                 f"{', '.join(values)}, or an extra that the kernel returns"
             ) from None
-        call = partial(self._differentiate, function, spec)
-        return Edge(values[name].origin, spec.sharding, call, saved)
+        differentiate = partial(self._differentiate, function, spec)
+        return Edge(values[operand].origin, spec.sharding, differentiate, saved)
 
     def _differentiate(
         self, function: Any, spec: GradientSpec, g: Array, saved: dict[str, Any]
     ) -> Array:
-        grad = function(widen(g), **{name: _load(value) for name, value in saved.items()})
+        grad = function(widen(g), **{name: _from_tape(value) for name, value in saved.items()})
         if grad.shape != spec.local_shape:
             grad = self._unbroadcast(grad, spec.local_shape)
         return grad if grad.dtype is spec.dtype else grad.astype(spec.dtype, copy=False)
 
     def _unbroadcast(self, grad: Array, shape: Shape) -> Array:
-        """Sum over the dims that broadcasting added to an operand, or stretched."""
+        """Broadcasting copies an operand, so its gradient is the sum over the copies."""
         added = grad.ndim - len(shape)
         if added < 0 or any(n not in (1, m) for n, m in zip(shape, grad.shape[added:])):
             raise UsageError(
@@ -261,22 +265,28 @@ class Op:
         return grad.sum(stretched).reshape(shape) if stretched else grad
 
 
-_SCALARS = frozenset({bool, int, float, complex, type(None)})
+def _for_tape(value: Any) -> Any:
+    if isinstance(value, ParallelTensor) and value.stand_in:
+        return value.stand_in
+    return value
 
 
-def _load(value: Any) -> Any:
-    """A tensor's local array is read only now, so that a weight may be dropped in between."""
-    if type(value) in _SCALARS:
+def _from_tape(value: Any) -> Any:
+    """What was saved, as a kernel takes it: bare arrays, of float32 or more."""
+    kind = type(value)
+    if kind in _NUMBERS:
         return value
-    if isinstance(value, tensors.ParallelTensor):
+    if isinstance(value, ParallelTensor):
         return widen(value.local)
-    if type(value) is list:
-        return list(map(_load, value))
-    return widen(value) if hasattr(value, "flags") else value
+    if kind is Recomputed:
+        return widen(value.make())
+    if kind is list:
+        return list(map(_from_tape, value))
+    is_array = hasattr(value, "flags")
+    return widen(value) if is_array else value
 
 
 def _narrow(value: Any, half: np.dtype) -> Any:
-    """Kernels compute in float32. If all float operands have 16 bits, so does what is kept."""
     if type(value) is list:
         return [_narrow(each, half) for each in value]
     return value.astype(half) if getattr(value, "dtype", None) == np.float32 else value
@@ -292,7 +302,7 @@ def custom_op(
     whole, unless the op is a sum over them (`summed`) or the kernel reduces across them itself,
     with `ctx.comm` (`combined`). `linear` lists the operands that may stay Partial.
     """
-    operands, result = rules.parse(dims)
+    operands, result = parse(dims)
     absent = {label for labels in operands for label in labels} - {*result, "..."}
     for label in whole.split():
         check_choice("whole dim", label, sorted({*result, *absent}))

@@ -30,26 +30,37 @@ class Recipe(NamedTuple):
     local_shape: Shape  # of the result
     half: np.dtype | None  # if all float operands have this 16-bit dtype
     gradients: tuple[GradientSpec, ...]
-    is_view: bool  # whether it is a linear kind of op on one tensor, as a transpose or a cast is
+    # If it is a linear kind of op on one tensor, as a transpose or a cast is: which operand.
+    view_of: int | None
 
 
 @lru_cache(maxsize=16384)
-def recipe_for(rule: Rule | Plan, names: tuple[str, ...], at: Coords, *kinds: Kind) -> Recipe:
+def recipe_for(rule: Rule | Plan, names: tuple[str, ...], position: Coords, *kinds: Kind) -> Recipe:
     shardings = tuple(kind and kind[0] for kind in kinds)
     dtypes = [kind[1] for kind in kinds if kind]
-    # Terms of bools and small integers wrap around, which a wider result would not show.
-    wrapping = any(dtype.kind in "biu" and dtype.itemsize < 8 for dtype in dtypes)
-    plan = rule if isinstance(rule, Plan) else rules.plan(rule, names, shardings, not wrapping)
+    if isinstance(rule, Plan):
+        plan = rule
+    else:
+        # Terms of bools and small integers wrap around, which a wider result would not show.
+        wraps = any(dtype.kind in "biu" and dtype.itemsize < 8 for dtype in dtypes)
+        plan = rules.plan(rule, names, shardings, keep_sums=not wraps)
+
+    gradients = []
+    for index, (kind, lies) in enumerate(zip(kinds, plan.operands)):
+        if kind and lies:
+            _, dtype, needs_grad = kind
+            if needs_grad:
+                sharding = gradient_sharding(lies, plan.result)
+                gradients.append(GradientSpec(index, sharding, lies.local_shape(position), dtype))
+
     floats = list(set(filter(is_float, dtypes)))
+    tensors = [index for index, kind in enumerate(kinds) if kind]
+    is_view = len(tensors) == 1 and (isinstance(rule, Plan) or bool(rule.linear))
     return Recipe(
         plan,
         must_move=plan.operands != shardings,
-        local_shape=plan.result.local_shape(at),
+        local_shape=plan.result.local_shape(position),
         half=floats[0] if len(floats) == 1 and is_half(floats[0]) else None,
-        gradients=tuple(
-            GradientSpec(index, gradient_sharding(lies, plan.result), lies.local_shape(at), kind[1])
-            for index, (kind, lies) in enumerate(zip(kinds, plan.operands))
-            if kind and lies and kind[2]
-        ),
-        is_view=len(dtypes) == 1 and (isinstance(rule, Plan) or bool(rule.linear)),
+        gradients=tuple(gradients),
+        view_of=tensors[0] if is_view else None,
     )

@@ -1,21 +1,29 @@
 """`ParallelTensor`: a local array, a global shape, and a placement on each mesh axis.
 
-All ranks make the same calls, and every call speaks of the global tensor. Only `local` differs.
+All ranks make the same calls, and every call speaks of the global tensor. Only `local` differs:
+
+    x = ParallelTensor.from_dense([1, 2, 3], mesh, {"tp": Shard(0)})
+
+                 rank 0     rank 1
+    x.shape      (3,)       (3,)
+    x.local      [1 2]      [3]
+
+This is PyTorch's DTensor, or a JAX array with its sharding. The arithmetic is in ops/.
 """
 
 from __future__ import annotations
 
-import math
-from collections.abc import Iterator, Mapping, Sequence
-from operator import eq, ge, gt, le, lt, ne
+import operator
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any, TypeAlias
 
 import numpy as np
 
 from ref3d.arrays import Array, Shape, is_float
-from ref3d.errors import OutOfRangeError, UsageError, UsageTypeError, whole_number
+from ref3d.errors import UsageError, UsageTypeError
 from ref3d.sharding.drawing import SMALL, Drawing, small_values
 from ref3d.sharding.geometry import (
+    PIPELINE_AXIS,
     Sharding,
     Slices,
     check_placements,
@@ -23,24 +31,47 @@ from ref3d.sharding.geometry import (
     sharding_of_shards,
 )
 from ref3d.sharding.placements import Partial, Placement, Replicate, positive_dim
-from ref3d.sharding.rules import Rule
-from ref3d.sharding.views import plan_reshape, plan_slice
-from ref3d.tensor import arithmetic, reductions, views
-from ref3d.tensor.arguments import (
-    Placements,
-    as_numbers,
-    as_sequence,
-    check_dtype,
-    check_mesh,
-    check_shape,
-)
-from ref3d.tensor.autograd import Backward, Gradient, Leaf, Origin, summed
+from ref3d.tensor.arguments import Placements, as_numbers, check_dtype, check_mesh, check_shape
+from ref3d.tensor.autograd import Backward, Gradient, Leaf, Origin, Recomputed, recording, summed
+from ref3d.tensor.library import FUNCTIONS
 from ref3d.tensor.mesh import Mesh
-from ref3d.tensor.op import Op
-from ref3d.tensor.operators import comparison, operators
 from ref3d.tensor.redistribute import redistribute
 
 Dims: TypeAlias = int | Sequence[int] | None
+Operator: TypeAlias = "Callable[[ParallelTensor, Any], ParallelTensor]"
+
+
+def _operators(name: str) -> tuple[Operator, Operator, Operator]:
+    """The methods for `x + other`, `other + x` and `x += other`."""
+
+    def checked(other: Any) -> Any:
+        if other is None:
+            raise UsageTypeError("an operand is None; a grad is None until backward has reached it")
+        return other
+
+    def plain(x: ParallelTensor, other: Any) -> ParallelTensor:
+        return FUNCTIONS[name](x, checked(other))
+
+    def reflected(x: ParallelTensor, other: Any) -> ParallelTensor:
+        return FUNCTIONS[name](checked(other), x)
+
+    def augmented(x: ParallelTensor, other: Any) -> ParallelTensor:
+        """A weight changes in place, as in `w -= lr * w.grad`. Any other name is bound anew."""
+        if not x.is_parameter and not x._collects_gradients():
+            return plain(x, other)
+        if x.why_read_only:
+            raise UsageError(f"this weight is read-only, since {x.why_read_only}")
+        x._overwrite(plain(x, other))
+        return x
+
+    return plain, reflected, augmented
+
+
+def _comparison(how: Callable[[Any, Any], Any]) -> Any:
+    def compare(x: ParallelTensor, other: Any) -> Any:
+        return NotImplemented if other is None else FUNCTIONS["compare"](x, other, how=how)
+
+    return compare
 
 
 class ParallelTensor:
@@ -50,8 +81,13 @@ class ParallelTensor:
     mesh: Mesh
     dtype: np.dtype
     name = ""  # for traces and drawings
+
+    # These serve ref3d's own packages.
     sharding: Sharding
     origin: Origin | None  # where gradients go; None if none is needed
+    stand_in: Recomputed | None = None  # what a tape keeps, if it must not keep `local`
+    is_parameter = False
+    why_read_only = ""
 
     __array_ufunc__ = None  # makes `array @ tensor` ours to answer
 
@@ -62,9 +98,13 @@ class ParallelTensor:
     def wrap(
         local: Array, mesh: Mesh, sharding: Sharding, origin: Origin | None = None
     ) -> ParallelTensor:
+        """A tensor of an array that is known to fit `sharding`. Nothing is checked or sent."""
         x = object.__new__(ParallelTensor)
-        x.local, x.mesh, x.dtype = local, mesh, local.dtype
-        x.sharding, x.origin = sharding, origin
+        x.local = local
+        x.mesh = mesh
+        x.dtype = local.dtype
+        x.sharding = sharding
+        x.origin = origin
         return x
 
     @staticmethod
@@ -77,9 +117,11 @@ class ParallelTensor:
         name: str = "",
     ) -> ParallelTensor:
         """Each rank copies its part of `array`, which all of them hold. Nothing is sent."""
-        mesh, array = check_mesh(mesh, placements), as_numbers(array)
+        mesh = check_mesh(mesh, placements)
+        array = as_numbers(array)
         sharding = Sharding.of(array.shape, mesh.axes, placements)
         local = mesh.to_device(array[sharding.slices(mesh.position)]).copy()
+        # As a sum, the array is itself on the first rank, plus zeros on the others.
         if any(p == Partial() and at > 0 for p, at in zip(sharding.placements, mesh.position)):
             local[...] = 0
         return ParallelTensor.wrap(local, mesh, sharding)._made("from_dense", name, requires_grad)
@@ -95,7 +137,8 @@ class ParallelTensor:
     ) -> ParallelTensor:
         """Adopt each rank's array, uncopied. The ranks swap shapes to find the global one."""
         mesh = check_mesh(mesh, placements)
-        local, named = mesh.to_device(as_numbers(local)), check_placements(mesh.axes, placements)
+        local = mesh.to_device(as_numbers(local))
+        named = check_placements(mesh.axes, placements)
         axes = _shared_axes(mesh, named)
         kinds = {axis: type(named.get(axis, Replicate())).__name__ for axis in axes}
         agreed = {"dtype": str(local.dtype), "placements": tuple(kinds.values())}
@@ -120,13 +163,14 @@ class ParallelTensor:
         return ParallelTensor.wrap(local, mesh, sharding)._made("zeros", name, requires_grad)
 
     def _made(self, how: str, name: str, requires_grad: bool) -> ParallelTensor:
-        self.name, self.requires_grad = str(name), requires_grad
+        self.name = str(name)
+        self.requires_grad = requires_grad
         if recorder := self.mesh.recorder:
             recorder.add("tensor", how, result=self._described(), lines=recorder.lines())
         return self
 
     def _described(self, role: str = "") -> dict[str, Any]:
-        return self.mesh._describe(self.name or role, self.local, self.sharding)
+        return self.mesh.describe(self.name or role, self.local, self.sharding)
 
     # Layout
 
@@ -166,13 +210,34 @@ class ParallelTensor:
         local = redistribute(self.local, self.sharding, target, self.mesh, why, self.name)
         moved = ParallelTensor.wrap(local, self.mesh, target, self.origin)
         moved.name = self.name
+        if self.stand_in:
+            moved.stand_in = self._stand_in_after_move(self.stand_in, target)
         return moved
+
+    def gathered_briefly(self, placements: Placements) -> ParallelTensor:
+        """As `redistribute`, but a tape keeps only this tensor, and backward gathers it again."""
+        gathered = self.redistribute(placements)
+        if gathered.local is not self.local and not gathered.stand_in:
+            shard = self.local
+            gathered.stand_in = self._stand_in_after_move(
+                Recomputed(lambda: shard, keeps=shard), gathered.sharding
+            )
+        return gathered
+
+    def _stand_in_after_move(self, before: Recomputed, target: Sharding) -> Recomputed:
+        source = self.sharding  # `make` must not hold on to `self`, and so to its array
+        mesh = self.mesh
+        why = "backward needs it again, and it was too large to keep"
+
+        def make() -> Array:
+            return redistribute(before.make(), source, target, mesh, why)
+
+        return Recomputed(make, before.keeps)
 
     def to_dense(self) -> np.ndarray:
         """The whole tensor, as a new NumPy array on every rank."""
-        whole = self.moved_to(
-            Sharding.of(self.shape, self.mesh.axes, {}), "to_dense needs it all"
-        ).local
+        replicated = Sharding.of(self.shape, self.mesh.axes, {})
+        whole = self.moved_to(replicated, "to_dense needs it all").local
         return self.mesh.to_host(whole.copy() if whole is self.local else whole)
 
     def __repr__(self) -> str:
@@ -210,14 +275,10 @@ class ParallelTensor:
             raise UsageTypeError(f"only floats have gradients; convert this {self.dtype} first")
         self.origin = (self.origin or Leaf(self.sharding)) if value else None
 
-    def _needing_grad(self, value: bool) -> ParallelTensor:
-        self.requires_grad = value
-        return self
-
     @property
     def grad(self) -> ParallelTensor | None:
         """The sum of the gradients so far. It is Partial where ranks each saw part of the work."""
-        grad = getattr(self.origin, "grad", None) if self._is_weight() else None
+        grad = getattr(self.origin, "grad", None) if self._collects_gradients() else None
         if grad is None:
             return None
         tensor = ParallelTensor.wrap(grad.local, self.mesh, grad.sharding)
@@ -231,7 +292,7 @@ class ParallelTensor:
         elif value is not None:
             raise UsageError("only a tensor that was made with requires_grad=True has a grad")
 
-    def _is_weight(self) -> bool:
+    def _collects_gradients(self) -> bool:
         """Whether this tensor was made with requires_grad, rather than computed or moved."""
         origin = self.origin
         return isinstance(origin, Leaf) and origin.is_weight and origin.sharding is self.sharding
@@ -264,36 +325,41 @@ class ParallelTensor:
 
     def detach(self) -> ParallelTensor:
         """The same values, cut off from autograd."""
-        return ParallelTensor.wrap(self.local, self.mesh, self.sharding)
+        detached = ParallelTensor.wrap(self.local, self.mesh, self.sharding)
+        detached.stand_in = self.stand_in
+        return detached
+
+    def _overwrite(self, value: ParallelTensor) -> None:
+        if recording.get() and value.requires_grad:
+            raise UsageError("change a weight inside `with ref3d.no_grad():`, or write x = x + ...")
+        if value.shape != self.shape:
+            raise UsageError(f"cannot store shape {value.shape} in a weight of shape {self.shape}")
+        self.local[...] = value.moved_to(self.sharding, "the result goes into the weight").local
 
     # Arithmetic
 
     def add(self, other: Any) -> ParallelTensor:
         return self + other
 
-    __add__, __radd__, __iadd__ = operators(arithmetic.add)
-    __sub__, __rsub__, __isub__ = operators(arithmetic.subtract)
-    __mul__, __rmul__, __imul__ = operators(arithmetic.multiply)
-    __truediv__, __rtruediv__, __itruediv__ = operators(arithmetic.divide)
-    __pow__, __rpow__, __ipow__ = operators(arithmetic.power)
-    __lt__, __le__, __gt__, __ge__ = map(comparison, (lt, le, gt, ge))
-    __eq__, __ne__ = comparison(eq), comparison(ne)
+    __add__, __radd__, __iadd__ = _operators("add")
+    __sub__, __rsub__, __isub__ = _operators("subtract")
+    __mul__, __rmul__, __imul__ = _operators("multiply")
+    __truediv__, __rtruediv__, __itruediv__ = _operators("divide")
+    __pow__, __rpow__, __ipow__ = _operators("power")
+    __lt__ = _comparison(operator.lt)
+    __le__ = _comparison(operator.le)
+    __gt__ = _comparison(operator.gt)
+    __ge__ = _comparison(operator.ge)
+    __eq__ = _comparison(operator.eq)
+    __ne__ = _comparison(operator.ne)
     __hash__ = object.__hash__
 
     def __neg__(self) -> ParallelTensor:
-        return arithmetic.negative(self)
+        return FUNCTIONS["negative"](self)
 
     def matmul(self, other: Any) -> ParallelTensor:
         """As `np.matmul`: a vector counts as one row on the left, and one column on the right."""
-        if not isinstance(other, ParallelTensor):
-            other = ParallelTensor.from_dense(other, self.mesh)
-        if other.ndim == 1 and self.ndim:
-            product = self.matmul(other[:, None])
-            return product.reshape(product.shape[:-1])
-        if self.ndim == 1:
-            product = arithmetic.matmul(self[None], other)
-            return product.reshape(product.shape[:-2] + product.shape[-1:])
-        return arithmetic.matmul(self, other)
+        return FUNCTIONS["matmul"](self, other)
 
     __matmul__ = matmul
 
@@ -301,105 +367,66 @@ class ParallelTensor:
         return ParallelTensor.from_dense(other, self.mesh).matmul(self)
 
     def exp(self) -> ParallelTensor:
-        return arithmetic.exp(self)
+        return FUNCTIONS["exp"](self)
 
     def log(self) -> ParallelTensor:
-        return arithmetic.log(self)
+        return FUNCTIONS["log"](self)
 
     def sqrt(self) -> ParallelTensor:
-        return arithmetic.sqrt(self)
+        return FUNCTIONS["sqrt"](self)
 
     def abs(self) -> ParallelTensor:
-        return arithmetic.absolute(self)
+        return FUNCTIONS["abs"](self)
 
     __abs__ = abs
 
     def relu(self) -> ParallelTensor:
-        return arithmetic.relu(self)
+        return FUNCTIONS["relu"](self)
 
     def tanh(self) -> ParallelTensor:
-        return arithmetic.tanh(self)
+        return FUNCTIONS["tanh"](self)
 
     def astype(self, dtype: Any) -> ParallelTensor:
-        if (dtype := check_dtype(dtype)) == self.dtype:
-            return self
-        rule = Rule("... -> ...", linear="x" if is_float(dtype) else "")
-        return arithmetic.cast.apply(rule, [self], {"dtype": dtype})
+        return self if dtype is self.dtype else FUNCTIONS["astype"](self, dtype)
 
     # Reductions
 
     def sum(self, dim: Dims = None, keepdims: bool = False) -> ParallelTensor:
-        return self._reduce(reductions.total, "summed", dim, keepdims)
+        return FUNCTIONS["sum"](self, dim, keepdims)
 
     def mean(self, dim: Dims = None, keepdims: bool = False) -> ParallelTensor:
-        count = math.prod(self.shape[each] for each in self._dims(dim))
-        return self._reduce(reductions.total, "summed", dim, keepdims, count=count)
+        return FUNCTIONS["mean"](self, dim, keepdims)
 
     def max(self, dim: Dims = None, keepdims: bool = False) -> ParallelTensor:
-        return self._reduce(reductions.maximum, "combined", dim, keepdims)
+        return FUNCTIONS["max"](self, dim, keepdims)
 
     def argmax(self, dim: int | None = None, keepdims: bool = False) -> ParallelTensor:
-        return self._reduce(reductions.argmax, "combined", dim, keepdims)
+        return FUNCTIONS["argmax"](self, dim, keepdims)
 
     def softmax(self, dim: int) -> ParallelTensor:
-        dims = self._dims(dim)
-        rule = reductions.rule_along(self.ndim, dims, "whole")
-        return reductions.softmax.apply(rule, [self], {"dims": dims})
-
-    def _reduce(self, op: Op, how: str, dim: Dims, keep: bool, **options: Any) -> ParallelTensor:
-        dims = self._dims(dim)
-        if how == "combined" and any(self.shape[each] == 0 for each in dims):
-            raise UsageError(f"cannot take the {op.name} along an empty dim of shape {self.shape}")
-        rule = reductions.rule_along(self.ndim, dims, how)
-        result = op.apply(rule, [self], {"dims": dims, **options})
-        kept = [1 if each in dims else length for each, length in enumerate(self.shape)]
-        return result.reshape(kept) if keep else result
-
-    def _dims(self, dim: Dims) -> tuple[int, ...]:
-        given = range(self.ndim) if dim is None else as_sequence(dim)
-        dims = tuple(positive_dim(each, self.ndim) for each in given)
-        if len(set(dims)) < len(dims):
-            raise UsageError(f"{dim} names a dim twice")
-        return dims
+        return FUNCTIONS["softmax"](self, dim)
 
     # Views
 
     def permute(self, *dims: Any) -> ParallelTensor:
-        order = self._dims(dims[0] if len(dims) == 1 else dims)
-        if len(order) != self.ndim:
-            raise UsageError(f"permute must name each of the {self.ndim} dims once, not {order}")
-        return views.permute.apply(views.permute_rule(order), [self], {"order": order})
+        return FUNCTIONS["permute_dims"](self, dims[0] if len(dims) == 1 else dims)
 
     def transpose(self, a: int, b: int) -> ParallelTensor:
-        order, a, b = list(range(self.ndim)), positive_dim(a, self.ndim), positive_dim(b, self.ndim)
-        order[a], order[b] = b, a
-        return self.permute(order)
+        return FUNCTIONS["swapaxes"](self, a, b)
 
     @property
     def T(self) -> ParallelTensor:
         return self.permute(range(self.ndim)[::-1])
 
     def reshape(self, *shape: Any) -> ParallelTensor:
-        lengths = as_sequence(shape[0]) if len(shape) == 1 else shape
-        plan = plan_reshape(self.sharding, views.parse_shape(lengths, self.shape))
-        local_shape = plan.result.local_shape(self.mesh.position)
-        return views.reshape.apply(plan, [self], {"local_shape": local_shape})
+        return FUNCTIONS["reshape"](self, shape[0] if len(shape) == 1 else shape)
 
     def narrow(self, dim: int, start: int, length: int) -> ParallelTensor:
         """`length` elements along `dim`, from `start` on. Nothing is sent."""
-        dim, length = positive_dim(dim, self.ndim), whole_number("length", length, 0)
-        first = start + self.shape[dim] if whole_number("start", start) < 0 else start
-        if first < 0 or first + length > self.shape[dim]:
-            raise OutOfRangeError(
-                f"cannot narrow dim {dim} of shape {self.shape} to {length} elements from {start}; "
-                f"they must lie within its {self.shape[dim]}"
-            )
-        return self[(slice(None),) * dim + (slice(first, first + length),)]
+        return FUNCTIONS["narrow"](self, dim, start, length)
 
     def __getitem__(self, index: Any) -> ParallelTensor:
-        picked, shape = views.parse_index(index, self.shape)
-        taken = views.take.apply(plan_slice(self.sharding, picked), [self], {"picked": picked})
-        return taken if taken.shape == shape else taken.reshape(shape)
+        return FUNCTIONS["getitem"](self, index)
 
     def __iter__(self) -> Iterator[ParallelTensor]:
         return (self[row] for row in range(self.shape[positive_dim(0, self.ndim)]))
@@ -415,4 +442,5 @@ class ParallelTensor:
 
 def _shared_axes(mesh: Mesh, placements: Mapping[str, Placement]) -> tuple[str, ...]:
     """Pipeline stages run different code, so they take no part unless the tensor spans them."""
-    return tuple(a for a in mesh.shape if a != "pp" or placements.get(a) not in (None, Replicate()))
+    spans_stages = placements.get(PIPELINE_AXIS, Replicate()) != Replicate()
+    return tuple(axis for axis in mesh.shape if axis != PIPELINE_AXIS or spans_stages)

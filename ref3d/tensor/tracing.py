@@ -1,24 +1,22 @@
 """Record an op in the trace, and have its gradients recorded when they run."""
 
-from __future__ import annotations
-
 import time
 import weakref
 from collections.abc import Callable, Mapping
 from functools import partial
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from ref3d.arrays import Array
 from ref3d.tensor.autograd import summed
-
-if TYPE_CHECKING:
-    from ref3d.tensor.tensor import ParallelTensor
+from ref3d.tensor.tensor import ParallelTensor
 
 
 def trace_op(
     name: str, began: float, operands: Mapping[str, ParallelTensor], y: ParallelTensor
 ) -> None:
-    mesh, recorder, incoming = y.mesh, y.mesh.recorder, summed(y.sharding)
+    mesh = y.mesh
+    recorder = mesh.recorder
+    incoming = summed(y.sharding)  # and not `y` itself, which the tape would keep alive
     assert recorder is not None
     record = partial(recorder.add, name=name, lines=recorder.lines())  # backward shows these too
     before = [x._described(role) for role, x in operands.items()]
@@ -27,10 +25,11 @@ def trace_op(
     def traced(
         function: Callable[..., Array], edge: Any, about: str, g: Array, saved: Any
     ) -> Array:
-        began, grad = time.time(), function(g, saved)
+        began = time.time()
+        grad = function(g, saved)
         if recorder:
-            given = mesh._describe("gradient of the result", g, incoming)
-            found = mesh._describe(f"gradient of {about}", grad, edge().sharding)
+            given = mesh.describe("gradient of the result", g, incoming)
+            found = mesh.describe(f"gradient of {about}", grad, edge().sharding)
             record("gradient", began=began, about=about, operands=[given], result=found)
         return grad
 

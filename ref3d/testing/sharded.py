@@ -58,7 +58,8 @@ class Sharded:
             # Each rank adds its own offset and takes away the next one's, so the sum is unchanged.
             own, following = (self._offset((terms.rank + hop) % terms.size) for hop in (0, 1))
             x.local[...] = widen(x.local) + mesh.xp.asarray(np.subtract(own, following)[x.slices])
-        return x._needing_grad(requires_grad)
+        x.requires_grad = requires_grad
+        return x
 
     def _offset(self, term: int) -> np.ndarray:
         """The first outweighs the values and the others, so two terms always differ in sign.

@@ -165,7 +165,11 @@ class ByHand:
 
 def _cuts(sharding: Sharding) -> dict[str, Placement]:
     """The Shard placements with no sizes, so that wrong local shapes show as a wrong shape."""
-    return {axis: Shard(p.dim) for axis, p in sharding.by_axis().items() if isinstance(p, Shard)}
+    return {
+        axis: Shard(p.dim, level=p.level)
+        for axis, p in sharding.by_axis().items()
+        if isinstance(p, Shard)
+    }
 
 
 Subject: TypeAlias = OnTensors | ByHand

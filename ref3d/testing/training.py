@@ -3,7 +3,7 @@
 import pickle
 import warnings
 from collections.abc import Callable, Iterable, Iterator
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 import numpy as np
@@ -15,11 +15,12 @@ from ref3d.comm.communicator import Communicator
 from ref3d.errors import UsageError
 from ref3d.nn.module import named_parameters
 from ref3d.sharding.geometry import Sharding
-from ref3d.tensor import Mesh
+from ref3d.tensor import Mesh, ParallelTensor
 from ref3d.testing.compare import EXACT, DifferenceError, Held, Tolerance, compare
 from ref3d.training import Layout, Trainer
-from ref3d.training.batches import Loss, as_batch
+from ref3d.training.batches import as_batch
 from ref3d.training.model import Layers
+from ref3d.training.objective import Loss
 
 # The absolute part is there because some true gradients, such as the key bias's, are zero.
 TOLERANCE = Tolerance(rtol=1e-9, atol=1e-10)
@@ -87,6 +88,9 @@ def compare_training(
     if not batches:
         raise UsageError("there are no batches, so nothing would be compared; pass at least one")
 
+    if layout.gradient_dtype is not None:  # like the weights, or its rounding would hide a fault
+        layout = replace(layout, gradient_dtype="float64")
+
     def in_float64(mesh: Mesh) -> Layers:
         layers = make_layers(mesh)
         for weight in named_parameters(layers).values():
@@ -96,20 +100,21 @@ def compare_training(
 
     def run(share_gradients: bool) -> tuple[list[StepReport], bool]:
         sharded = Trainer(comm, in_float64, loss, layout=layout, **options)
-        dense = _Follower(solo(), in_float64, loss, **options) if comm.rank == 0 else None
+        dense = Trainer(solo(), in_float64, loss, **options) if comm.rank == 0 else None
         reports: list[StepReport] = []
         for batch in batches:
             batch = _float64(as_batch(batch[0])), _float64(as_batch(batch[1]))
             ours = _snapshots(sharded, batch)
             everyone = _gather(comm, next(ours))
             if dense:
-                dense.leader = everyone if share_gradients else None
+                if share_gradients:
+                    _follow(dense, everyone)
                 theirs = _snapshots(dense, batch)
                 reports.append(
                     report := StepReport(dense.steps_taken + 1, amplified=share_gradients)
                 )
                 _compare(report, everyone, next(theirs))
-                dense.leader = everyone = []
+                everyone = []
             for own in ours:
                 everyone = _gather(comm, own)
                 if dense:
@@ -127,22 +132,24 @@ def compare_training(
     return reports
 
 
-class _Follower(Trainer):
-    """Given a `leader`'s snapshots, it still computes gradients but steps with the leader's."""
+def _follow(dense: Trainer, leader: "list[Snapshot]") -> None:
+    """Have `dense` compute its next gradients as ever, but step with those of the `leader`."""
+    weights = dense.weights
 
-    leader: "list[Snapshot] | None" = None
+    def update(factor: float, lr: float, count: int) -> None:
+        del weights.update
+        scale = dense.loss_scale.value if dense.loss_scale else 1.0
+        own = {weight: weight.gradient for weight in weights.trained}
+        for weight in own:
+            given = _held(leader, ("gradient", weight.name)).dense() * scale
+            weight.gradient = ParallelTensor.from_dense(
+                given, dense.mesh, weight.at_rest.placements
+            )
+        weights.update(factor, lr, count)
+        for weight, gradient in own.items():
+            weight.gradient = gradient
 
-    def _update(self, grad_scale: float, lr: float) -> None:
-        if self.leader is None:
-            return super()._update(grad_scale, lr)
-        names = self._model.names
-        own = [bucket.own_grad for bucket in self._buckets]
-        for bucket in self._buckets:
-            given = (_held(self.leader, ("gradient", names[w])).dense() for w in bucket.members)
-            bucket.own_grad = np.concatenate([g.ravel() for g in given]) * self._grad_scale
-        super()._update(grad_scale, lr)
-        for bucket, grad in zip(self._buckets, own):
-            bucket.own_grad = grad
+    weights.update = update  # type: ignore[method-assign, assignment]
 
 
 Snapshot = dict[tuple[str, str], tuple[Sharding, np.ndarray]]  # by (kind, weight's name)

@@ -14,7 +14,7 @@ from typing import Any, TypeAlias
 from ref3d.arrays import Array
 from ref3d.sharding.drawing import small_values
 from ref3d.sharding.geometry import Sharding
-from ref3d.sharding.placements import Shard
+from ref3d.sharding.placements import Placement, Shard
 
 Event: TypeAlias = dict[str, Any]
 Site: TypeAlias = tuple[str, int]
@@ -95,10 +95,7 @@ class Recorder:
                 with contextlib.suppress(TypeError):  # a NumPy scalar
                     weakref.finalize(buffer, self._alive.pop, id(buffer), None)
             self.memory(tensors=sum(self._alive.values()))
-        placements = [
-            [p.dim, p.sizes] if isinstance(p, Shard) else type(p).__name__
-            for p in sharding.placements
-        ]
+        placements = [_spelled(placement) for placement in sharding.placements]
         where = {"shape": sharding.shape, "mesh": sharding.axes, "placements": placements}
         values = small_values(local, sharding.numel())
         return {
@@ -139,6 +136,13 @@ class Recorder:
                 self.sources.setdefault(name, {}).update(near)
             self._sites[file, line] = name, line
         return self._sites[file, line]
+
+
+def _spelled(placement: Placement) -> Any:
+    if not isinstance(placement, Shard):
+        return type(placement).__name__
+    cut = [placement.dim, placement.sizes]
+    return [*cut, placement.level] if placement.level else cut
 
 
 def scope(

@@ -1,78 +1,48 @@
-"""When each bucket gathers its weights and synchronises its gradients."""
+"""Buckets: which weights' messages travel together. They change the speed, and nothing else.
 
-import contextlib
-from collections import Counter
-from collections.abc import Iterator
-from functools import partial
-from typing import NoReturn
+One message for each weight would pay a message's fixed cost hundreds of times. One for the whole
+model could not start until backward had ended. So weights go in buckets of a middling size, as in
+PyTorch's DDP (Li et al. 2020).
+"""
 
-from ref3d.errors import UsageError
-from ref3d.pipeline.stage import Layer
-from ref3d.tensor import Mesh
+from collections.abc import Iterable
+
+from ref3d.nn.module import Parameter
+from ref3d.sharding.placements import Shard
 from ref3d.training.model import Model
-from ref3d.training.optimizers import Optimizer
-from ref3d.training.zero import Bucket
+from ref3d.training.zero import STAGES
 
 
-class Buckets:
-    """This rank's buckets. The stages tell it when a layer's weights and gradients are due."""
-
-    def __init__(self, model: Model, mesh: Mesh, optimizer: Optimizer) -> None:
-        self.optimizer, self._zero, pp = optimizer, model.layout.zero, mesh.group("pp")
-        self.all: list[Bucket] = []
-        self._of: dict[Layer, list[Bucket]] = {}
-        self._layers: Counter[Bucket] = Counter()  # how many of this rank's layers use each
-        groups = {
-            ranks: pp.subgroup(ranks, "pp", "tied")
-            for ranks in map(model.holders, model.local_sizes(mesh.position))
-        }
-        for weights in model.buckets(mesh.position):
-            bucket = Bucket(weights, groups[model.holders(weights[0])], self._zero, optimizer)
-            self.all.append(bucket)
-            uses = dict.fromkeys(use for weight in weights for use in model.uses[weight])
-            for stage, layer in uses:
-                if model.schedule.owners[stage] == pp.rank:
-                    self._of.setdefault(layer, []).append(bucket)
-                    self._layers[bucket] += 1
-        for name, weight in model.weights.items():
-            if pp.rank not in model.holders(weight):
-                vars(weight).pop("local", None)
-                weight.source = partial(_elsewhere, name)
-        self._due: Counter[Bucket] = Counter()
-        self._syncing: list[Bucket] = []
-
-    def __iter__(self) -> Iterator[Bucket]:
-        return iter(self.all)
-
-    def zero_grad(self, microbatches: int) -> None:
-        for bucket in self:
-            bucket.zero_grad()
-            self._due[bucket] = microbatches * self._layers[bucket]
-
-    @contextlib.contextmanager
-    def using(self, layer: Layer) -> Iterator[None]:
-        for bucket in self._of.get(layer, ()):
-            bucket.gather()
-        yield
-        for bucket in self._of.get(layer, ()):
-            bucket.release()
-
-    def gradients_done(self, layer: Layer) -> None:
-        """A bucket starts its sync after its last gradient of the step, or of each micro-batch.
-
-        It then has one layer's backward in which to finish. With more than that on their way,
-        the buffers of the collectives would eat up what ZeRO saves.
-        """
-        while self._syncing:
-            self._syncing.pop().settle()
-        for bucket in self._of.get(layer, ()):
-            bucket.release()
-            self._due[bucket] -= 1
-            due = self._due[bucket] % self._layers[bucket] if self._zero >= 2 else self._due[bucket]
-            if not due:
-                bucket.start_sync()
-                self._syncing.append(bucket)
+def in_buckets(weights: Iterable[Parameter], limit: int) -> list[list[Parameter]]:
+    """Consecutive runs of up to `limit` bytes. A larger weight is a bucket by itself."""
+    buckets: list[list[Parameter]] = []
+    filled = 0
+    for weight in weights:
+        # Shards may be uneven, and all ranks must form the same buckets: go by the first rank's.
+        first_rank = (0,) * len(weight.mesh.shape)
+        size = weight.sharding.local_size(first_rank) * weight.dtype.itemsize
+        if not buckets or filled + size > limit:
+            buckets.append([])
+            filled = 0
+        buckets[-1].append(weight)
+        filled += size
+    return buckets
 
 
-def _elsewhere(name: str) -> NoReturn:
-    raise UsageError(f"weight {name} is on another pipeline stage; use trainer.dense_weights()")
+def gradient_buckets(model: Model, pipeline_rank: int) -> list[list[Parameter]]:
+    """A rank's trained weights, last first, which is the order in which backward finishes them."""
+    stages = list(model.stages_of(pipeline_rank).values())
+    # A bucket waits for all its gradients, so it must not reach across stages. Where only one
+    # layer's weights are whole at a time, it would waste that saving to hold several layers'.
+    units = stages
+    if STAGES[model.layout.zero].weight is Shard:
+        units = [[layer] for stage in stages for layer in stage]
+
+    buckets: list[list[Parameter]] = []
+    seen: set[Parameter] = set()
+    for unit in units:
+        uses = dict.fromkeys(weight for layer in unit for weight in layer.weights)
+        new = [weight for weight in uses if weight.requires_grad and weight not in seen]
+        seen.update(new)
+        buckets[:0] = in_buckets(reversed(new), model.layout.bucket_bytes)
+    return buckets

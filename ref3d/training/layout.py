@@ -1,13 +1,32 @@
-"""Every choice about how the work is spread over ranks. None of them changes the result."""
+"""Every choice about how the work is spread over ranks. None of them changes the result.
 
+Each kind of parallelism is an axis of one mesh. This is the only place in training that names
+them. The rest asks what an axis is for, by the constants below, or needs no more than placements.
+"""
+
+import math
+from collections.abc import Sequence
 from dataclasses import dataclass, fields, replace
 
+import numpy as np
+
+from ref3d.arrays import as_dtype, is_half
 from ref3d.comm.algorithms import Algorithm
 from ref3d.comm.communicator import Communicator
-from ref3d.errors import UsageError, check_choice, whole_number
+from ref3d.errors import UsageError, UsageTypeError, check_choice, whole_number
+from ref3d.models.gpt import DTYPES
 from ref3d.pipeline import Schedule, make_schedule
 from ref3d.pipeline.schedules import check_schedule
 from ref3d.tensor import Mesh
+
+# From the slowest to the fastest. Neighbouring ranks differ on tp, which talks the most.
+AXES = ("dp_replicate", "dp", "pp", "tp")
+OPTIONAL_AXES = ("dp_replicate",)  # which a mesh has only if they are larger than 1
+
+BATCH_AXES = ("dp_replicate", "dp")  # each rank on these has its own rows of the batch
+ZERO_AXIS = "dp"  # ZeRO shards over this one. Beside other batch axes, that is hybrid sharding.
+MODEL_AXES = ("tp",)  # on these a model may shard its own weights
+SEQUENCE_AXIS = "tp"  # under sequence parallelism, this one also cuts the tokens between layers
 
 RECOMPUTE = ("none", "selective", "full")
 ZERO_STAGES = (0, 1, 2, 3)
@@ -15,7 +34,7 @@ ZERO_STAGES = (0, 1, 2, 3)
 
 @dataclass(frozen=True, kw_only=True)
 class Layout:
-    """`Layout()` is the dense run. Global rank = (dp_rank × pp + pp_rank) × tp + tp_rank."""
+    """`Layout()` is the dense run. Ranks count along tp first, then pp, dp and dp_replicate."""
 
     tp: int = 1
     pp: int = 1
@@ -23,46 +42,85 @@ class Layout:
     microbatches: int | None = None  # per step and replica; by default pp, or the schedule's own
     schedule: str | Schedule = "1f1b"
     chunks: int | None = None  # stages per rank; by default what the schedule needs
-    zero: int = 0
+    zero: int = 0  # 0 is DDP, and 3 is FSDP
     sequence_parallel: bool = False
-    recompute: str = "none"
+    recompute: str = "none"  # "full" is activation checkpointing
     bucket_bytes: int = 2**20
     algorithm: str = "direct"
     node_size: int | None = None
+    dp_replicate: int = 1  # more replicas, over which ZeRO does not shard (HSDP)
+    stage_layers: Sequence[int] | str | None = None  # counts, or "balanced"; by default even
+    gradient_dtype: str | None = None  # in which gradients accumulate and are summed
 
     def __post_init__(self) -> None:
-        for name in ("tp", "pp", "dp", "bucket_bytes"):
+        for name in (*AXES, "bucket_bytes"):
             whole_number(name, getattr(self, name), 1)
         check_choice("ZeRO stage", self.zero, ZERO_STAGES)
         check_choice("recompute", self.recompute, RECOMPUTE)
+        if self.gradient_dtype is not None:
+            check_choice("gradient_dtype", self.gradient_dtype, DTYPES)
         Algorithm(self.algorithm, self.node_size)
         if isinstance(self.schedule, str):
-            check_schedule(self.schedule, self.pp, self.asked_microbatches, self.chunks)
+            chunks = check_schedule(self.schedule, self.pp, self.asked_microbatches, self.chunks)
+            self._check_stage_layers(self.pp * chunks)
             return
         if not isinstance(self.schedule, Schedule):
             object.__setattr__(self, "schedule", Schedule(self.schedule))
-        self.make_schedule()
+        self._check_stage_layers(self.make_schedule().stages)
+
+    def _check_stage_layers(self, stages: int) -> None:
+        given = self.stage_layers
+        if given is None or (isinstance(given, str) and given == "balanced"):
+            return
+        if not isinstance(given, list | tuple):
+            raise UsageTypeError(
+                f"stage_layers must be a count for each stage, such as [3, 4, 4, 2], or "
+                f"'balanced', not {given!r}"
+            )
+        if len(given) != stages:
+            raise UsageError(
+                f"the layers are given for {len(given)} stages, and pp={self.pp} with this "
+                f"schedule has {stages}; give a count for each stage"
+            )
+        counts = tuple(whole_number("a stage's count of layers", count, 0) for count in given)
+        object.__setattr__(self, "stage_layers", counts)
 
     def __repr__(self) -> str:
         chosen = [f.name for f in fields(self) if getattr(self, f.name) != f.default]
         return f"Layout({', '.join(f'{name}={getattr(self, name)!r}' for name in chosen)})"
 
     @property
-    def world_size(self) -> int:
-        return self.tp * self.pp * self.dp
+    def mesh_shape(self) -> dict[str, int]:
+        sizes = {axis: getattr(self, axis) for axis in AXES}
+        return {axis: size for axis, size in sizes.items() if size > 1 or axis not in OPTIONAL_AXES}
 
     @property
-    def mesh_shape(self) -> dict[str, int]:
-        return {"dp": self.dp, "pp": self.pp, "tp": self.tp}
+    def world_size(self) -> int:
+        return math.prod(self.mesh_shape.values())
+
+    @property
+    def replicas(self) -> int:
+        return math.prod(getattr(self, axis) for axis in BATCH_AXES)
 
     @property
     def asked_microbatches(self) -> int:
-        """For a schedule that is given by name."""
+        """A small batch makes fewer."""
+        if isinstance(self.schedule, Schedule):
+            return self.schedule.microbatches
         return self.pp if self.microbatches is None else self.microbatches
 
+    def dtype_of_gradient(self, weight: np.dtype) -> np.dtype:
+        """bfloat16 has 8 bits of precision, so a sum of 256 like terms stops growing."""
+        if self.gradient_dtype is not None:
+            return as_dtype(self.gradient_dtype)
+        accumulates = self.asked_microbatches > 1
+        return np.dtype(np.float32) if is_half(weight) and accumulates else weight
+
     def shortened(self) -> "Layout":
-        """With the same stages on the same ranks, and a schedule that is quick to make."""
-        return replace(self, microbatches=1) if isinstance(self.schedule, str) else self
+        """With the same stages and the same memory for gradients, but a quick schedule to make."""
+        if isinstance(self.schedule, Schedule):
+            return self
+        return replace(self, microbatches=min(2, self.asked_microbatches))
 
     def make_mesh(self, comm: Communicator) -> Mesh:
         comm = comm.using(self.algorithm, node_size=self.node_size)
@@ -72,8 +130,12 @@ class Layout:
         if isinstance(self.schedule, str):
             return make_schedule(self.schedule, self.pp, self.asked_microbatches, self.chunks)
         own = self.schedule
-        has = {"pp": len(own.actions), "microbatches": own.microbatches}
-        for name, value in (has | {"chunks": own.stages / len(own.actions)}).items():
+        written_for = {
+            "pp": len(own.actions),
+            "microbatches": own.microbatches,
+            "chunks": own.stages / len(own.actions),
+        }
+        for name, value in written_for.items():
             if getattr(self, name) not in (None, value):
                 raise UsageError(
                     f"the schedule is written for {name}={value:g}, not {getattr(self, name)}; "

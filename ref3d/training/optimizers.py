@@ -1,7 +1,7 @@
 """Optimizers and learning rates.
 
-Each element is updated on its own, so an optimizer knows nothing of ranks: it is handed flat
-pieces of the weights, and it makes no difference which.
+An optimizer knows nothing of ranks. It is given a weight, its gradient and its state as tensors
+that all lie alike, sharded as ZeRO says, and it returns the new weight and the new state.
 """
 
 import math
@@ -11,7 +11,11 @@ from typing import TypeAlias
 
 from ref3d.arrays import Array, namespace
 from ref3d.errors import check_number, whole_number
+from ref3d.kernels import replaceable
+from ref3d.nn.module import Parameter
+from ref3d.tensor import ParallelTensor
 
+State: TypeAlias = dict[str, ParallelTensor]
 LearningRate: TypeAlias = float | Callable[[int], float]  # a function gets the step, from 1
 
 
@@ -37,9 +41,28 @@ class WarmupCosine:
         return self.peak * (self.floor + (1 - self.floor) * (1 + math.cos(math.pi * progress)) / 2)
 
 
+class Optimizer:
+    lr: LearningRate
+
+    @property
+    def state_names(self) -> tuple[str, ...]:
+        return ()
+
+    def init(self, weight: Parameter) -> State:
+        """The state before the first step: zeros that lie like the weight."""
+        zeros = weight.mesh.xp.zeros_like
+        return {name: _like(weight, zeros(weight.local)) for name in self.state_names}
+
+    def update(
+        self, weight: Parameter, grad: ParallelTensor, state: State, lr: float, step: int
+    ) -> tuple[ParallelTensor, State]:
+        """The `step`-th update. It may reuse the memory of `weight` and `state`, but not `grad`."""
+        raise NotImplementedError
+
+
 @dataclass(frozen=True)
-class SGD:
-    """v = momentum v + g + decay w;  w -= lr v."""
+class SGD(Optimizer):
+    """Gradient descent, with momentum and weight decay as PyTorch has them."""
 
     lr: LearningRate = 1e-2
     momentum: float = 0.0
@@ -53,32 +76,25 @@ class SGD:
     def state_names(self) -> tuple[str, ...]:
         return ("velocity",) if self.momentum else ()
 
-    def _update(
-        self, w: Array, g: Array, state: list[Array], lr: float, decay: float, count: int
-    ) -> None:
-        """Change `w` and `state` in place, for the `count`-th time. `g` may be overwritten."""
-        if decay:
-            g += decay * w
-        if state:
-            state[0] *= self.momentum
-            state[0] += g
-        w -= lr * (state[0] if state else g)
+    def update(
+        self, weight: Parameter, grad: ParallelTensor, state: State, lr: float, step: int
+    ) -> tuple[ParallelTensor, State]:
+        if self.weight_decay and weight.decays:
+            grad = grad + float(self.weight_decay) * weight
+        if not self.momentum:
+            return weight - lr * grad, state
+        velocity = float(self.momentum) * state["velocity"] + grad
+        return weight - lr * velocity, {"velocity": velocity}
 
 
 @dataclass(frozen=True)
-class AdamW:
-    """Adam with decoupled weight decay (Loshchilov and Hutter 2019). The defaults are nanoGPT's.
-
-    m = β₁ m + (1 - β₁) g;  v = β₂ v + (1 - β₂) g²;  w -= lr (m̂ / (√v̂ + eps) + decay w),
-    where m̂ = m / (1 - β₁ᵗ) and v̂ = v / (1 - β₂ᵗ).
-    """
+class AdamW(Optimizer):
+    """Adam with decoupled weight decay (Loshchilov and Hutter 2019). The defaults are nanoGPT's."""
 
     lr: LearningRate = 1e-3
     betas: tuple[float, float] = (0.9, 0.99)
     eps: float = 1e-8
     weight_decay: float = 0.1
-
-    state_names = ("m", "v")
 
     def __post_init__(self) -> None:
         _check_shared(self)
@@ -86,31 +102,56 @@ class AdamW:
         for beta in self.betas:
             check_number("a beta", beta, 0, 1)
 
-    def _update(
-        self, w: Array, g: Array, state: list[Array], lr: float, decay: float, count: int
-    ) -> None:
-        """Change `w` and `state` in place, for the `count`-th time. `g` may be overwritten."""
-        xp, (m, v), (beta1, beta2) = namespace(w), state, self.betas
-        m *= beta1
-        m += (1 - beta1) * g
-        g *= g
-        g *= 1 - beta2
-        v *= beta2
-        v += g
-        correction = math.sqrt(1 - beta2**count)
-        change = xp.sqrt(v, out=g)
-        change += self.eps * correction
-        xp.divide(m, change, out=change)
-        change *= lr * correction / (1 - beta1**count)
-        if decay:
-            w *= 1 - lr * decay
-        w -= change
+    @property
+    def state_names(self) -> tuple[str, ...]:
+        return "m", "v"
+
+    def update(
+        self, weight: Parameter, grad: ParallelTensor, state: State, lr: float, step: int
+    ) -> tuple[ParallelTensor, State]:
+        # Each element is updated by itself, so a rank needs only its own arrays.
+        new, m, v = adamw_update(
+            weight.local,
+            grad.local,
+            state["m"].local,
+            state["v"].local,
+            lr=lr,
+            betas=(float(self.betas[0]), float(self.betas[1])),
+            eps=float(self.eps),
+            decay=float(self.weight_decay) if weight.decays else 0.0,
+            step=step,
+        )
+        return _like(weight, new), {"m": _like(weight, m), "v": _like(weight, v)}
 
 
-Optimizer: TypeAlias = SGD | AdamW
+@replaceable
+def adamw_update(
+    weight: Array,
+    grad: Array,
+    m: Array,
+    v: Array,
+    *,
+    lr: float,
+    betas: tuple[float, float],
+    eps: float,
+    decay: float,
+    step: int,
+) -> tuple[Array, Array, Array]:
+    beta1, beta2 = betas
+    m = beta1 * m + (1 - beta1) * grad  # a running mean of the gradient
+    v = beta2 * v + (1 - beta2) * grad * grad  # and of its square
+    # Both start at zero, and so are too small in the first steps.
+    m_hat = m / (1 - beta1**step)
+    v_hat = v / (1 - beta2**step)
+    direction = m_hat / (namespace(v).sqrt(v_hat) + eps)
+    return weight - lr * (direction + decay * weight), m, v
 
 
-def _check_shared(optimizer: Optimizer) -> None:
+def _like(weight: ParallelTensor, local: Array) -> ParallelTensor:
+    return ParallelTensor.wrap(weight.mesh.xp.asarray(local), weight.mesh, weight.sharding)
+
+
+def _check_shared(optimizer: SGD | AdamW) -> None:
     check_number("weight_decay", optimizer.weight_decay)
     if not callable(optimizer.lr):
         check_number("the learning rate", optimizer.lr)

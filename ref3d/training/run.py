@@ -19,13 +19,13 @@ from ref3d.models import GPT, GPTConfig
 from ref3d.models.sampling import Sampler
 from ref3d.models.saved import SavedModel
 from ref3d.nn import cross_entropy
-from ref3d.pipeline.stage import layers_per_stage
+from ref3d.pipeline.assignment import layers_per_stage
 from ref3d.tensor import Mesh
-from ref3d.training import saving
 from ref3d.training.checkpoint import Checkpoint
 from ref3d.training.layout import Layout
+from ref3d.training.memory import check_fits, check_memory
 from ref3d.training.metrics import MetricsFile
-from ref3d.training.model import Layers, Model, check_memory
+from ref3d.training.model import Layers, Model
 from ref3d.training.optimizers import Optimizer
 from ref3d.training.stopping import StopRequest
 from ref3d.training.text import Corpus
@@ -73,7 +73,7 @@ class Run:
         """Find, with no rank and no weight, what would stop this run. Return who holds what."""
         config, layout = self.config, self.layout
         schedule = layout.make_schedule()
-        layers_per_stage(config.layers, schedule.stages, layout.pp)
+        layers_per_stage(config.layers, schedule.stages, layout.pp, layout.stage_layers)
         if self.batch_size * self.seq_len > limits.BATCH_TOKENS:
             raise UsageError(
                 f"a batch of {self.batch_size:,} × {self.seq_len:,} tokens is over the limit of "
@@ -95,7 +95,7 @@ class Run:
         check_memory(activations // machines, "its activations")
         model = Model.on_paper(self.make_layers, layout)
         if on_one_machine:
-            model.check_fits(self.optimizer)
+            check_fits(model, self.optimizer)
         return model
 
 
@@ -127,7 +127,7 @@ def _train(comm: Communicator, run: Run, corpus: Corpus, outputs: Outputs) -> Ra
         comm, run.make_layers, cross_entropy, layout=run.layout, **run.trainer_options
     )
     if run.resumed:
-        saving.load(trainer, run.resumed)
+        trainer.load(run.resumed.folder)
     metrics_file = MetricsFile(outputs.metrics) if outputs.metrics and comm.rank == 0 else None
     saved = None
 
@@ -149,7 +149,7 @@ def _train(comm: Communicator, run: Run, corpus: Corpus, outputs: Outputs) -> Ra
             metrics_file.append(figures, durable=is_due)
         if outputs.out and is_due:
             saved = outputs.out / f"step-{step}"
-            saving.save(trainer, saved, run.about, corpus.tokenizer)
+            trainer._save(saved, run.about, corpus.tokenizer)
         if comm.rank == 0:
             progress.info("step %d", step, extra={"metrics": figures})
         if stopped_by:
@@ -166,7 +166,7 @@ def _check_finite(figures: Mapping[str, Any], name: str) -> None:
 
 
 def validate(trainer: Trainer, corpus: Corpus, batch_size: int) -> float:
-    parameters = sum(weight.numel() for weight in trainer._model.weights.values())
+    parameters = sum(weight.numel() for weight in trainer.model.weights.values())
     most = min(VALIDATION_TOKENS, VALIDATION_WORK // parameters)
     # With no tape to hold, larger batches fit, and they spend less of their time on messages.
     batches = list(corpus.validation_batches(4 * batch_size, most))

@@ -1,12 +1,15 @@
-"""Save a trainer's state, and load it under any layout. No rank ever holds the whole model."""
+"""Save a trainer's state, and load it under any layout. No rank ever holds the whole model.
 
-from __future__ import annotations
+Every tensor knows which slice of the whole it is. So each rank writes its own pieces, with their
+offsets, and reads whichever slices its new layout gives it. No tensor is sent either way.
+"""
 
 import json
 from collections.abc import Iterator, Mapping
-from dataclasses import asdict
+from dataclasses import asdict, dataclass
+from functools import partial
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import numpy as np
 
@@ -15,35 +18,35 @@ from ref3d.errors import UsageError
 from ref3d.files import folders
 from ref3d.models.recognition import recognise
 from ref3d.models.tokenizer import Tokenizer
-from ref3d.sharding.placements import Replicate
+from ref3d.sharding.geometry import PIPELINE_AXIS
 from ref3d.tensor import ParallelTensor
 from ref3d.training.checkpoint import Checkpoint, fingerprint
 from ref3d.training.manifest import Fingerprint, write_manifest
-
-if TYPE_CHECKING:
-    from ref3d.training.trainer import Trainer
+from ref3d.training.model import Model
+from ref3d.training.precision import LossScale
+from ref3d.training.weights import Weights
 
 FILE_BYTES = 256 * 2**20  # a rank starts another file at this size, and lets go of what it wrote
 
 
-def _own_tensors(trainer: Trainer) -> Iterator[tuple[str, str, ParallelTensor]]:
-    """Each (kind, name, tensor) that this rank is to write. Of its copies, one writes a shard."""
-    model, at = trainer._model, trainer.mesh.coords
+@dataclass(frozen=True)
+class Progress:
+    step: int
+    updates: int  # the steps that were not skipped
+    loss_scale: LossScale | None
 
-    def is_mine(weight: Any, turn: int) -> bool:
-        first_on_tp = at["tp"] == 0 or weight.placements["tp"] != Replicate()
-        mine = turn % trainer.layout.dp == at["dp"] and model.holders(weight)[0] == at["pp"]
-        return mine and first_on_tp and 0 not in weight.sharding.local_shape(trainer.mesh.position)
 
-    for turn, bucket in enumerate(trainer._buckets):
-        flats = {"weight": bucket.master, **dict(zip(trainer.optimizer.state_names, bucket.state))}
-        for kind, flat in flats.items():
-            for weight, tensor in zip(bucket.members, bucket.tensors(flat)):
-                if is_mine(weight, turn):
-                    yield kind, model.names[weight], tensor
-    for turn, weight in enumerate(trainer._frozen):
-        if is_mine(weight, turn):
-            yield "weight", model.names[weight], weight
+def _own_tensors(model: Model, weights: Weights) -> Iterator[tuple[str, str, ParallelTensor]]:
+    """Each (kind, name, tensor) that this rank is to write. Copies take turns."""
+    mesh = model.mesh
+    for turn, weight in enumerate(weights):
+        if model.holders[weight.parameter][0] != mesh.coords[PIPELINE_AXIS]:
+            continue
+        precise = weight.at_rest if weight.master is None else weight.master
+        for kind, tensor in {"weight": precise, **weight.state}.items():
+            copies = mesh.group(*tensor.sharding.copied_along())
+            if turn % copies.size == copies.rank and tensor.local.size:
+                yield kind, weight.name, tensor
 
 
 def _describe_model(
@@ -77,97 +80,106 @@ def _seal(path: Path) -> Fingerprint:
 
 
 def save(
-    trainer: Trainer, folder: Path, about: Mapping[str, Any], tokenizer: Tokenizer | None = None
+    model: Model,
+    weights: Weights,
+    progress: Progress,
+    folder: Path,
+    about: Mapping[str, Any],
+    tokenizer: Tokenizer | None,
 ) -> None:
     """`about` joins the manifest."""
-    from safetensors.numpy import save_file
-
-    comm, draft = trainer.mesh.comm, folders.draft_of(folder)
+    comm = model.mesh.comm
     if comm.rank == 0:
         folders.begin(folder)
     comm.barrier()
-    files: dict[str, Any] = {}
-    pieces, arrays = [], dict[str, np.ndarray]()
+    own = _write_pieces(_own_tensors(model, weights), folder, comm.rank)
 
-    def current() -> str:
-        return f"rank{comm.rank}-{len(files)}.safetensors"
-
-    def flush() -> None:
-        with folders.writing(folder):
-            save_file(arrays, draft / current())
-            files[current()] = _seal(draft / current())
-        arrays.clear()
-
-    for kind, name, tensor in _own_tensors(trainer):
-        array = arrays[f"{kind}/{name}"] = np.array(widen(to_host(tensor.local)), order="C")
-        piece = {
-            "file": current(),
-            "offset": [s.start for s in tensor.slices],
-            "shape": array.shape,
-        }
-        pieces.append([kind, name, {"shape": tensor.shape, "dtype": array.dtype.name}, piece])
-        if sum(each.nbytes for each in arrays.values()) >= FILE_BYTES:
-            flush()
-    if arrays:
-        flush()
-
-    lines = comm.gather(np.frombuffer(json.dumps([files, pieces]).encode() + b"\n", np.uint8))
+    # Rank 0 learns what everyone wrote, and makes the folder a checkpoint.
+    lines = comm.gather(np.frombuffer(json.dumps(own).encode() + b"\n", np.uint8))
     if comm.rank == 0:
+        files: dict[str, Fingerprint] = {}
         tensors: dict[str, Any] = {}
         for own_files, own_pieces in map(json.loads, lines.tobytes().splitlines()):
             files |= own_files
             for kind, name, whole, piece in own_pieces:
                 entry = tensors.setdefault(kind, {}).setdefault(name, whole | {"pieces": []})
                 entry["pieces"].append(piece)
-        scale = trainer.loss_scale and asdict(trainer.loss_scale)
-        progress = {"step": trainer.steps_taken, "updates": trainer._updates, "loss_scale": scale}
-        model, texts = _describe_model(trainer._model.functions, tokenizer)
+        gpt, texts = _describe_model(model.functions, tokenizer)
+        draft = folders.draft_of(folder)
         with folders.writing(folder):
             for name, text in texts.items():
                 (draft / name).write_bytes(text.encode())
                 files[name] = _seal(draft / name)
-            content = {**progress, **about, **model, "files": files, "tensors": tensors}
+            content = {**asdict(progress), **about, **gpt, "files": files, "tensors": tensors}
             folders.finish_file(write_manifest(draft, content))
             folders.commit(folder)
     comm.barrier()
 
 
-def load(trainer: Trainer, saved: Checkpoint) -> None:
-    comm, manifest, weights = trainer.mesh.comm, saved.manifest, trainer._model.weights
-    saved.verify(slice(comm.rank, None, comm.size))
-    kinds = ("weight", *trainer.optimizer.state_names)
+def _write_pieces(
+    tensors: Iterator[tuple[str, str, ParallelTensor]], folder: Path, rank: int
+) -> tuple[dict[str, Fingerprint], list[Any]]:
+    """Write them to the folder's draft. Return the files, and a record of each piece."""
+    from safetensors.numpy import save_file
+
+    files: dict[str, Fingerprint] = {}
+    records = []
+    arrays: dict[str, np.ndarray] = {}
+
+    def current_file() -> str:
+        return f"rank{rank}-{len(files)}.safetensors"
+
+    def write_file() -> None:
+        path = folders.draft_of(folder) / current_file()
+        with folders.writing(folder):
+            save_file(arrays, path)
+            files[path.name] = _seal(path)
+        arrays.clear()
+
+    for kind, name, tensor in tensors:
+        array = np.array(widen(to_host(tensor.local)), order="C")
+        arrays[f"{kind}/{name}"] = array
+        offset = [each.start for each in tensor.slices]
+        piece = {"file": current_file(), "offset": offset, "shape": array.shape}
+        records.append([kind, name, {"shape": tensor.shape, "dtype": array.dtype.name}, piece])
+        if sum(each.nbytes for each in arrays.values()) >= FILE_BYTES:
+            write_file()
+    if arrays:
+        write_file()
+    return files, records
+
+
+def load(model: Model, weights: Weights, saved: Checkpoint) -> Progress:
+    comm = model.mesh.comm
+    saved.verify(share=slice(comm.rank, None, comm.size))
+    _check_fits(model, weights.optimizer.state_names, saved)
+    comm.barrier()  # nothing changes until every file is known to be good
+    for weight in weights:
+        if not weight.parameter.numel():
+            continue
+        weight.assign(partial(saved.read, weight.name))
+        for kind, tensor in weight.state.items():
+            tensor.local[...] = model.mesh.to_device(saved.read(weight.name, tensor.slices, kind))
+    manifest = saved.manifest
+    return Progress(manifest["step"], manifest["updates"], manifest["loss_scale"])
+
+
+def _check_fits(model: Model, state_names: tuple[str, ...], saved: Checkpoint) -> None:
     stored = {
-        (k, n): tuple(t["shape"])
-        for k, each in manifest["tensors"].items()
-        for n, t in each.items()
+        (kind, name): tuple(tensor["shape"])
+        for kind, tensors in saved.manifest["tensors"].items()
+        for name, tensor in tensors.items()
     }
-    wanted = {
-        (kind, name): weight.shape
-        for name, weight in weights.items()
-        for kind in (kinds if weight.requires_grad else kinds[:1])
-        if weight.numel()
-    }
+    wanted: dict[tuple[str, str], tuple[int, ...]] = {}
+    for name, weight in model.weights.items():
+        kinds = ("weight", *state_names) if weight.requires_grad else ("weight",)
+        if weight.numel():  # an empty tensor has no pieces, and so is not stored
+            wanted |= {(kind, name): weight.shape for kind in kinds}
     for kind, name in sorted(stored.keys() | wanted.keys()):
-        there, here = (shapes.get((kind, name), "absent") for shapes in (stored, wanted))
+        there = stored.get((kind, name), "absent")
+        here = wanted.get((kind, name), "absent")
         if there != here:
             raise UsageError(
                 f"{saved.folder} does not fit this trainer: the {kind} of {name} is {there} there, "
                 f"and {here} here; make the layers and the optimizer as when it was saved"
             )
-    comm.barrier()  # nothing changes until every file is known to be good
-
-    def read(weight: Any, kind: str) -> Any:
-        if not weight.numel():
-            return trainer.mesh.xp.empty(weight.shape)
-        return trainer.mesh.to_device(saved.read(trainer._model.names[weight], weight.slices, kind))
-
-    for bucket in trainer._buckets:
-        for kind, flat in zip(kinds, [bucket.master, *bucket.state]):
-            whole = trainer.mesh.xp.concatenate([read(w, kind).ravel() for w in bucket.members])
-            flat[...] = whole[bucket.own]
-        bucket.publish()
-    for weight in trainer._frozen:
-        weight.local = read(weight, "weight").astype(weight.dtype)
-    trainer.steps_taken, trainer._updates = manifest["step"], manifest["updates"]
-    if manifest["loss_scale"]:
-        trainer.loss_scale = manifest["loss_scale"]

@@ -159,13 +159,17 @@ def _tensor(held: Mapping[int, Mapping[str, Any]]) -> Drawing:
     return _draw(json.dumps(list(held.items())))  # training shows the same few again and again
 
 
+def _shard(dim: int, sizes: list[int] | None, level: int = 0) -> Shard:
+    return Shard(dim, sizes, level=level)
+
+
 @lru_cache(maxsize=4096)
 def _draw(pairs: str) -> Drawing:
     held = dict(json.loads(pairs))
     first = next(iter(held.values()))
     axes = tuple((str(name), int(ranks)) for name, ranks in first["mesh"])
     kinds: dict[str, Any] = {"Replicate": Replicate(), "Partial": Partial()}
-    placements = (kinds[p] if isinstance(p, str) else Shard(*p) for p in first["placements"])
+    placements = (kinds[p] if isinstance(p, str) else _shard(*p) for p in first["placements"])
     sharding = Sharding.of(tuple(map(int, first["shape"])), axes, dict(zip(dict(axes), placements)))
     alike = all(
         own[key] == first[key] for own in held.values() for key in ("shape", "mesh", "placements")

@@ -4,13 +4,20 @@ A sum over a sharded dim needs no communication yet: it is Partial. A maximum ca
 that, so its kernel finishes the job with a small all-reduce.
 """
 
+import math
 from functools import lru_cache, partial
+from typing import Any
 
 import numpy as np
 
 from ref3d.arrays import Array, namespace
+from ref3d.errors import UsageError
+from ref3d.kernels import replaceable
 from ref3d.sharding.geometry import shape_of
 from ref3d.sharding.rules import Rule
+from ref3d.tensor import ParallelTensor
+from ref3d.tensor.arguments import check_dims
+from ref3d.tensor.library import implements
 from ref3d.tensor.op import Context, Op
 
 Dims = tuple[int, ...]
@@ -26,6 +33,18 @@ def rule_along(ndim: int, dims: Dims, how: str) -> Rule:
     return Rule(text, **{how: along}, linear="x" if how == "summed" else "")
 
 
+def _reduce(
+    op: Op, how: str, x: ParallelTensor, dim: Any, keepdims: bool, **options: Any
+) -> ParallelTensor:
+    dims = check_dims(dim, x.ndim)
+    if how == "combined" and any(x.shape[each] == 0 for each in dims):
+        raise UsageError(f"cannot take the {op.name} along an empty dim of shape {x.shape}")
+    result = op.apply(rule_along(x.ndim, dims, how), [x], {"dims": dims, **options})
+    if not keepdims:
+        return result
+    return result.reshape([1 if each in dims else length for each, length in enumerate(x.shape)])
+
+
 @partial(Op, name="sum")
 def total(x: Array, *, dims: Dims, count: int | None = None) -> Array:
     """A sum; or, with the *global* `count` of the elements summed, a mean."""
@@ -38,6 +57,34 @@ def total(x: Array, *, dims: Dims, count: int | None = None) -> Array:
 def _(g: Array, dims: Dims, count: int | None, ctx: Context) -> Array:
     xp = namespace(g)
     return xp.broadcast_to(xp.expand_dims(g / (count or 1), dims), shape_of(ctx.slices("x"))).copy()
+
+
+@implements("sum")
+def _sum(x: ParallelTensor, dim: Any, keepdims: bool) -> ParallelTensor:
+    return _reduce(total, "summed", x, dim, keepdims)
+
+
+@implements("mean")
+def _mean(x: ParallelTensor, dim: Any, keepdims: bool) -> ParallelTensor:
+    """Shards may be unequal, so a mean of their means would be wrong."""
+    count = math.prod(x.shape[each] for each in check_dims(dim, x.ndim))
+    return _reduce(total, "summed", x, dim, keepdims, count=count)
+
+
+@Op
+@replaceable
+def sum_of_squares(x: Array) -> Array:
+    return (x * x).sum(dtype=np.float64)
+
+
+def squared_norm(x: ParallelTensor) -> ParallelTensor:
+    """`(x * x).sum()` in float64, in one pass. It has no gradient."""
+    return sum_of_squares.apply(_rule_of_norm(x.ndim), [x], {})
+
+
+@lru_cache
+def _rule_of_norm(ndim: int) -> Rule:
+    return rule_along(ndim, tuple(range(ndim)), "summed")._replace(linear="")
 
 
 @partial(Op, name="max")
@@ -56,14 +103,26 @@ def _(g: Array, x: Array, out: Array, dims: Dims, ctx: Context) -> Array:
 @Op
 def argmax(x: Array, *, dims: Dims, ctx: Context) -> Array:
     """The lowest global index, counted through `dims`, at which the maximum stands."""
-    xp, never = namespace(x), np.iinfo(np.intp).max
+    xp = namespace(x)
+    never = np.iinfo(np.intp).max
     index = xp.zeros((1,) * x.ndim, np.intp)
     for dim in dims:
-        piece, others = ctx.slices("x")[dim], [d for d in range(x.ndim) if d != dim]
+        piece = ctx.slices("x")[dim]
+        others = [each for each in range(x.ndim) if each != dim]
         along = xp.expand_dims(xp.arange(piece.start, piece.stop), tuple(others))
         index = index * ctx.shape("x")[dim] + along
     candidates = xp.where(_wins(x, _global_max(x, dims, ctx), dims), index, never)
     return ctx.comm.all_reduce(_reduce_or(never, "min", candidates, dims), "min")
+
+
+@implements("max")
+def _max(x: ParallelTensor, dim: Any, keepdims: bool) -> ParallelTensor:
+    return _reduce(maximum, "combined", x, dim, keepdims)
+
+
+@implements("argmax")
+def _argmax(x: ParallelTensor, dim: Any, keepdims: bool) -> ParallelTensor:
+    return _reduce(argmax, "combined", x, dim, keepdims)
 
 
 def _global_max(x: Array, dims: Dims, ctx: Context) -> Array:
@@ -96,3 +155,9 @@ def softmax(x: Array, *, dims: Dims) -> Array:
 @softmax.gradient("x")
 def _(g: Array, out: Array, dims: Dims) -> Array:
     return out * (g - (g * out).sum(dims, keepdims=True))
+
+
+@implements("softmax")
+def _softmax(x: ParallelTensor, dim: Any) -> ParallelTensor:
+    dims = check_dims(dim, x.ndim)
+    return softmax.apply(rule_along(x.ndim, dims, "whole"), [x], {"dims": dims})

@@ -11,8 +11,12 @@ import numpy as np
 from ref3d.arrays import Array, Shape, namespace
 from ref3d.errors import OutOfRangeError, UsageError, UsageTypeError, whole_number
 from ref3d.sharding.geometry import Slices, shape_of
+from ref3d.sharding.placements import positive_dim
 from ref3d.sharding.rules import Rule
-from ref3d.sharding.views import within
+from ref3d.sharding.views import plan_reshape, plan_slice, within
+from ref3d.tensor import ParallelTensor
+from ref3d.tensor.arguments import as_sequence, check_dims
+from ref3d.tensor.library import implements
 from ref3d.tensor.op import Context, Op
 
 
@@ -32,6 +36,23 @@ def _(g: Array, order: tuple[int, ...]) -> Array:
     return g.transpose(np.argsort(order).tolist())
 
 
+@implements("permute_dims")
+def _permute_dims(x: ParallelTensor, dims: Any) -> ParallelTensor:
+    order = check_dims(dims, x.ndim)
+    if len(order) != x.ndim:
+        raise UsageError(f"permute must name each of the {x.ndim} dims once, not {order}")
+    return permute.apply(permute_rule(order), [x], {"order": order})
+
+
+@implements("swapaxes")
+def _swapaxes(x: ParallelTensor, a: int, b: int) -> ParallelTensor:
+    a = positive_dim(a, x.ndim)
+    b = positive_dim(b, x.ndim)
+    order = list(range(x.ndim))
+    order[a], order[b] = b, a
+    return _permute_dims(x, order)
+
+
 @Op
 def reshape(x: Array, *, local_shape: Shape) -> Array:
     return x.reshape(local_shape)
@@ -40,6 +61,12 @@ def reshape(x: Array, *, local_shape: Shape) -> Array:
 @reshape.gradient("x")
 def _(g: Array, ctx: Context) -> Array:
     return g.reshape(shape_of(ctx.slices("x")))
+
+
+@implements("reshape")
+def _reshape(x: ParallelTensor, shape: Any) -> ParallelTensor:
+    plan = plan_reshape(x.sharding, parse_shape(as_sequence(shape), x.shape))
+    return reshape.apply(plan, [x], {"local_shape": plan.result.local_shape(x.mesh.position)})
 
 
 @partial(Op, name="indexing")
@@ -52,6 +79,26 @@ def _(g: Array, picked: tuple[range, ...], ctx: Context) -> Array:
     grad = namespace(g).zeros(shape_of(ctx.slices("x")), g.dtype)
     grad[_local_index(picked, ctx.slices("x"))] = g
     return grad
+
+
+@implements("getitem")
+def _getitem(x: ParallelTensor, index: Any) -> ParallelTensor:
+    picked, shape = parse_index(index, x.shape)
+    taken = take.apply(plan_slice(x.sharding, picked), [x], {"picked": picked})
+    return taken if taken.shape == shape else taken.reshape(shape)  # drop dims, or add them
+
+
+@implements("narrow")
+def _narrow(x: ParallelTensor, dim: int, start: int, length: int) -> ParallelTensor:
+    dim = positive_dim(dim, x.ndim)
+    length = whole_number("length", length, 0)
+    first = start + x.shape[dim] if whole_number("start", start) < 0 else start
+    if first < 0 or first + length > x.shape[dim]:
+        raise OutOfRangeError(
+            f"cannot narrow dim {dim} of shape {x.shape} to {length} elements from {start}; "
+            f"they must lie within its {x.shape[dim]}"
+        )
+    return x[(slice(None),) * dim + (slice(first, first + length),)]
 
 
 def _local_index(picked: tuple[range, ...], held: Slices) -> Slices:

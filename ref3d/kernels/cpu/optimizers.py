@@ -1,0 +1,57 @@
+"""The optimizers' updates, and the gradient's norm.
+
+These do a few operations on every element of the model, so their time is that of passing over
+memory. The twins change the weight and its state in place, a block at a time, so that all passes
+over a block find it in the cache.
+"""
+
+import math
+
+import numpy as np
+
+from ref3d.arrays import row_blocks
+
+
+def sum_of_squares(x: np.ndarray) -> np.ndarray:
+    """A dot product needs no array of squares. A block's sum is short enough for float32."""
+    flat = x.reshape(-1)
+    total = 0.0
+    for block in row_blocks(flat):
+        total += float(flat[block] @ flat[block])
+    return np.array(total)
+
+
+def adamw_update(
+    weight: np.ndarray,
+    grad: np.ndarray,
+    m: np.ndarray,
+    v: np.ndarray,
+    *,
+    lr: float,
+    betas: tuple[float, float],
+    eps: float,
+    decay: float,
+    step: int,
+) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+    beta1, beta2 = betas
+    # The two bias corrections are folded into the constants, which saves two passes.
+    correction = math.sqrt(1 - beta2**step)
+    step_size = lr * correction / (1 - beta1**step)
+    all_w, all_g, all_m, all_v = (each.reshape(-1) for each in (weight, grad, m, v))
+    for block in row_blocks(all_w):
+        w, g, mean, square = all_w[block], all_g[block], all_m[block], all_v[block]
+        scratch = (1 - beta1) * g
+        mean *= beta1
+        mean += scratch
+        np.multiply(g, g, out=scratch)
+        scratch *= 1 - beta2
+        square *= beta2
+        square += scratch
+        np.sqrt(square, out=scratch)
+        scratch += eps * correction
+        np.divide(mean, scratch, out=scratch)
+        scratch *= step_size
+        if decay:
+            w *= 1 - lr * decay
+        w -= scratch
+    return all_w.reshape(weight.shape), all_m.reshape(m.shape), all_v.reshape(v.shape)

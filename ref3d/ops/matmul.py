@@ -1,0 +1,47 @@
+"""The matrix product. Its one rule holds data parallelism and both kinds of tensor parallelism.
+
+    [m/dp k] @ [k n]        ->  [m/dp n]          each rank has its own rows of the batch
+    [m k]    @ [k n/tp]     ->  [m n/tp]          column parallel
+    [m k/tp] @ [k/tp n]     ->  [m n], Partial    row parallel: a rank sums over its own part of k
+
+None of them communicates. The last leaves a sum pending, which a later `redistribute` takes.
+"""
+
+from typing import Any
+
+from ref3d.arrays import Array, as_matrix
+from ref3d.tensor import ParallelTensor
+from ref3d.tensor.library import implements
+from ref3d.tensor.op import Context, custom_op
+
+
+@custom_op("... m k, ... k n -> ... m n", summed="k", linear="a b")
+def matmul(a: Array, b: Array) -> Array:
+    if b.ndim == 2:  # one large product is faster than a stack of small ones
+        return (as_matrix(a) @ b).reshape(*a.shape[:-1], b.shape[-1])
+    return a @ b
+
+
+@matmul.gradient("a")
+def _(g: Array, b: Array) -> Array:
+    return g @ b.swapaxes(-1, -2)
+
+
+@matmul.gradient("b")
+def _(g: Array, a: Array, ctx: Context) -> Array:
+    if len(ctx.shape("b")) == 2:  # all of a's matrices met the same b
+        return as_matrix(a).T @ as_matrix(g)
+    return a.swapaxes(-1, -2) @ g
+
+
+@implements("matmul")
+def _matmul_with_vectors(a: ParallelTensor, b: Any) -> ParallelTensor:
+    if not isinstance(b, ParallelTensor):
+        b = ParallelTensor.from_dense(b, a.mesh)
+    if b.ndim == 1 and a.ndim:  # as a column
+        product = _matmul_with_vectors(a, b[:, None])
+        return product.reshape(product.shape[:-1])
+    if a.ndim == 1:  # as a row
+        product = matmul(a[None], b)
+        return product.reshape(product.shape[:-2] + product.shape[-1:])
+    return matmul(a, b)

@@ -1,0 +1,155 @@
+"""From the gradients that backward gives, to those of the dense model.
+
+A rank sees only some rows of the batch, so a weight's gradient arrives Partial on the batch's axes.
+Under sequence parallelism a norm sees only some tokens, so its gradient is Partial on that axis as
+well. Summing them is one `redistribute`, to the placements of the optimizer's state. It need not
+know what any axis is for.
+
+Only the timing takes care. A bucket's sum starts as soon as backward has passed its layers, and
+travels while the next layer computes:
+
+    compute    B of layer 3 | B of layer 2 | B of layer 1 |
+    network                 | sum of 3     | sum of 2     | sum of 1
+"""
+
+from collections import Counter
+from dataclasses import dataclass
+
+import numpy as np
+
+from ref3d.pipeline.stage import Layer
+from ref3d.sharding.geometry import Sharding
+from ref3d.sharding.placements import Shard
+from ref3d.tensor import Mesh, ParallelTensor
+from ref3d.tensor.autograd import Gradient, Leaf, unsummed
+from ref3d.tensor.fused import Redistribution
+from ref3d.training.layout import Layout
+from ref3d.training.weights import Weight, Weights
+from ref3d.training.zero import STAGES
+
+
+class Accumulator(Leaf):
+    """A weight's leaf under a trainer. It adds gradients up in place, and in a dtype of its own."""
+
+    def __init__(self, sharding: Sharding, dtype: np.dtype) -> None:
+        super().__init__(sharding)
+        self.dtype = dtype
+        self.total: ParallelTensor | None = None
+
+    def receive(self, gradient: Gradient, mesh: Mesh) -> None:
+        # The first term becomes the total, so it must be an array that nothing else holds.
+        local = gradient.local.astype(self.dtype, order="C", copy=self.total is None)
+        term = ParallelTensor.wrap(mesh.xp.asarray(local), mesh, gradient.sharding)
+        self.total = accumulate(self.total, term, self.sharding)
+
+    def take_total(self) -> ParallelTensor | None:
+        total = self.total
+        self.total = None
+        return total
+
+
+def accumulate(
+    total: ParallelTensor | None, term: ParallelTensor, like: Sharding
+) -> ParallelTensor:
+    """total += term, for the gradient of a tensor that lies `like` this. Sums stay pending."""
+    why = "a gradient's terms are collected, to be summed all at once"
+    if total is None:
+        return term.moved_to(unsummed(like, (term.sharding,)), why)
+    if term.sharding is not total.sharding:
+        common = unsummed(like, (total.sharding, term.sharding))
+        total = total.moved_to(common, why)
+        term = term.moved_to(common, why)
+    total.local += term.local
+    return total
+
+
+@dataclass(eq=False)
+class _Sum:
+    """One bucket's gradients, on their way."""
+
+    weights: list[Weight]
+    message: Redistribution
+
+
+class Gradients:
+    """Call `begin`, then `layer_done` after each backward of a layer, and then `finish`."""
+
+    def __init__(self, weights: Weights, layers: list[Layer], layout: Layout) -> None:
+        self._buckets = weights.buckets
+        # A gradient that is to be kept as a shard must be summed after every micro-batch.
+        self._sums_each_microbatch = STAGES[layout.zero].gradient is Shard
+
+        self.accumulators: dict[Weight, Accumulator] = {}
+        for weight in weights.trained:
+            dtype = layout.dtype_of_gradient(weight.parameter.dtype)
+            self.accumulators[weight] = Accumulator(weight.lies.in_use, dtype)
+            weight.parameter.origin = self.accumulators[weight]
+
+        # The buckets, by number, to which each layer adds.
+        bucket_of = {w.parameter: i for i, bucket in enumerate(self._buckets) for w in bucket}
+        self._buckets_of = {
+            layer: sorted({bucket_of[each] for each in layer.weights if each in bucket_of})
+            for layer in layers
+        }
+        self._users = Counter(number for own in self._buckets_of.values() for number in own)
+
+        self._backwards_left: dict[int, int] = {}  # in this step, for each bucket
+        self._in_flight: list[_Sum] = []
+
+    def begin(self, microbatches: int) -> None:
+        """Start from zero, even if the last step raised half way through."""
+        self._wait()
+        for weight, accumulator in self.accumulators.items():
+            accumulator.total = None
+            weight.gradient = None
+        self._backwards_left = {number: microbatches * n for number, n in self._users.items()}
+
+    def layer_done(self, layer: Layer) -> None:
+        # A sum has one layer's time in which to finish. With more of them on their way, their
+        # buffers would eat up what ZeRO saves.
+        self._wait()
+        for number in self._buckets_of.get(layer, ()):
+            self._backwards_left[number] -= 1
+            left = self._backwards_left[number]
+            ends_microbatch = left % self._users[number] == 0
+            if left == 0 or (ends_microbatch and self._sums_each_microbatch):
+                self._start_sum(self._buckets[number])
+
+    def finish(self) -> None:
+        """Leave each weight's whole gradient in `weight.gradient`, laid out like its state."""
+        self._wait()
+        for bucket in self._buckets:
+            gradients = [self._so_far(weight) for weight in bucket]
+            summed = Redistribution(gradients, [weight.lies.state for weight in bucket]).wait()
+            for weight, gradient in zip(bucket, summed):
+                weight.gradient = gradient
+
+    def _start_sum(self, bucket: list[Weight]) -> None:
+        weights, terms, targets = [], [], []
+        for weight in bucket:
+            term = self.accumulators[weight].take_total()
+            if term is None:  # no layer has used it
+                continue
+            target = weight.lies.state
+            if self._sums_each_microbatch:  # what only has to be summed can wait for `finish`
+                target = unsummed(target, (term.sharding,))
+            weights.append(weight)
+            terms.append(term)
+            targets.append(target)
+        if weights:
+            self._in_flight.append(_Sum(weights, Redistribution(terms, targets)))
+
+    def _wait(self) -> None:
+        while self._in_flight:
+            done = self._in_flight.pop(0)
+            for weight, term in zip(done.weights, done.message.wait()):
+                weight.gradient = accumulate(weight.gradient, term, weight.lies.state)
+
+    def _so_far(self, weight: Weight) -> ParallelTensor:
+        """A weight that the step has not used gets zeros. So it still decays, as in optax."""
+        if weight.gradient is not None:
+            return weight.gradient
+        mesh = weight.parameter.mesh
+        shape = weight.lies.state.local_shape(mesh.position)
+        zeros = mesh.xp.zeros(shape, self.accumulators[weight].dtype)
+        return ParallelTensor.wrap(zeros, mesh, weight.lies.state)

@@ -1,0 +1,63 @@
+"""What a trainer holds, for users to look at. Nothing here changes the training."""
+
+from collections.abc import Sequence
+
+from ref3d.arrays import wide_dtype
+from ref3d.errors import check_choice
+from ref3d.tensor import ParallelTensor
+from ref3d.tensor.fused import Redistribution
+from ref3d.training.layout import Layout
+from ref3d.training.memory import Memory
+from ref3d.training.weights import Weight, Weights
+
+
+def copy_state(
+    weights: Weights, kinds: Sequence[str], loss_scale: float
+) -> dict[str, dict[str, ParallelTensor]]:
+    """Copies that lie as the model has placed its weights, whatever ZeRO has done to them."""
+    known = ("weight", "gradient", "master", *weights.optimizer.state_names)
+    for kind in kinds:
+        check_choice("kind of state", kind, known)
+    frozen = [[weight] for weight in weights if not weight.parameter.requires_grad]
+
+    state: dict[str, dict[str, ParallelTensor]] = {k: {} for k in kinds or ("gradient", "weight")}
+    for kind in kinds or known:
+        for bucket in (*frozen, *weights.buckets):
+            found = {weight: _tensor_of(weight, kind, loss_scale) for weight in bucket}
+            held = {weight: tensor for weight, tensor in found.items() if tensor is not None}
+            if not held:
+                continue
+            wholes = Redistribution(list(held.values()), [w.lies.in_use for w in held]).wait()
+            for weight, whole in zip(held, wholes):
+                whole.local = whole.local.copy()
+                state.setdefault(kind, {})[weight.name] = whole
+    return state
+
+
+def _tensor_of(weight: Weight, kind: str, loss_scale: float) -> ParallelTensor | None:
+    if kind == "weight":
+        return weight.at_rest
+    if kind == "master":
+        return weight.master
+    if kind != "gradient":
+        return weight.state.get(kind)
+    if not weight.parameter.requires_grad:
+        return None
+    if weight.gradient is None:  # before the first step
+        rest = weight.at_rest
+        dtype = wide_dtype(rest.dtype)
+        return ParallelTensor.zeros(rest.shape, rest.mesh, rest.placements, dtype=dtype)
+    return weight.gradient.astype(wide_dtype(weight.gradient.dtype)) / loss_scale
+
+
+def memory_held(weights: Weights, layout: Layout, activations: int) -> Memory:
+    """Gradients come and go within a step, so they count at their size between micro-batches."""
+    at_rest = sum(weight.at_rest.local.nbytes for weight in weights)
+    gradients = state = 0
+    for weight in weights.trained:
+        itemsize = layout.dtype_of_gradient(weight.parameter.dtype).itemsize
+        gradients += weight.lies.gradient.local_size(weight.parameter.mesh.position) * itemsize
+        state += sum(tensor.local.nbytes for tensor in weight.state.values())
+        if weight.master is not None:
+            state += weight.master.local.nbytes
+    return Memory(at_rest, gradients, state, activations)

@@ -1,0 +1,76 @@
+"""The bytes that a rank will hold, read off the placements before anything is allocated."""
+
+import os
+from collections import Counter
+from dataclasses import dataclass
+
+from ref3d.arrays import is_half, wide_dtype
+from ref3d.errors import TooLargeError
+from ref3d.nn.module import Parameter
+from ref3d.sharding.geometry import PIPELINE_AXIS, Coords, all_coords
+from ref3d.training.model import Model
+from ref3d.training.optimizers import Optimizer
+from ref3d.training.zero import shardings_of
+
+
+@dataclass(frozen=True)
+class Memory:
+    """Bytes on one rank. Master weights count as optimizer state."""
+
+    weights: int
+    gradients: int  # between micro-batches
+    optimizer: int
+    activations: int = 0  # at their peak
+
+    @property
+    def model_state(self) -> int:
+        return self.weights + self.gradients + self.optimizer
+
+    @property
+    def total(self) -> int:
+        return self.model_state + self.activations
+
+
+def weights_at(model: Model, coords: Coords) -> list[Parameter]:
+    return model.weights_of(dict(zip(model.mesh.shape, coords))[PIPELINE_AXIS])
+
+
+def model_state(model: Model, coords: Coords, optimizer: Optimizer) -> Memory:
+    """For a model on paper."""
+    layout = model.layout
+    # A model repeats a few kinds of weight many times.
+    kinds = Counter((w.sharding, w.dtype, w.requires_grad) for w in weights_at(model, coords))
+    weights = gradients = state = 0
+    for (sharding, dtype, is_trained), count in kinds.items():
+        lies = shardings_of(sharding, layout.zero)
+        weights += count * lies.at_rest.local_size(coords) * dtype.itemsize
+        if not is_trained:
+            continue
+        gradient_dtype = layout.dtype_of_gradient(dtype)
+        gradients += count * lies.gradient.local_size(coords) * gradient_dtype.itemsize
+        tensors = len(optimizer.state_names) + (1 if is_half(dtype) else 0)  # with the master
+        state += count * tensors * lies.state.local_size(coords) * wide_dtype(dtype).itemsize
+    return Memory(weights, gradients, state)
+
+
+def check_fits(model: Model, optimizer: Optimizer) -> None:
+    """Refuse a model whose state alone is more than the machine that all ranks share."""
+    everyone = all_coords(model.mesh.axes)
+    needed = sum(model_state(model, coords, optimizer).model_state for coords in everyone)
+    check_memory(needed, "its weights, gradients and optimizer state")
+
+
+def physical_memory() -> int | None:
+    if not hasattr(os, "sysconf"):
+        return None
+    return os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
+
+
+def check_memory(needed: int, what: str) -> None:
+    has = physical_memory()
+    if has and needed > has:
+        raise TooLargeError(
+            f"the model cannot fit in memory: {what} need {needed / 1e9:,.1f} GB over all ranks, "
+            f"and this machine has {has / 1e9:.1f} GB; use a smaller model or batch, a smaller "
+            "dp, or a higher ZeRO stage"
+        )

@@ -1,0 +1,45 @@
+"""Weights that several pipeline stages use, such as a token table that is also the head.
+
+This is the one thing that placements do not say, since a tensor knows nothing of other stages.
+Each stage that uses the weight has a copy, and gets the gradient of its own use. Those are summed,
+so that all copies take the same step, and the first copy alone counts in the gradient's norm.
+"""
+
+from ref3d.sharding.geometry import PIPELINE_AXIS, Sharding
+from ref3d.sharding.placements import Partial
+from ref3d.tensor import Mesh, ParallelTensor
+from ref3d.tensor.fused import Redistribution, in_rank_order
+from ref3d.training.model import Model
+from ref3d.training.weights import Weight, Weights
+
+
+class TiedWeights:
+    def __init__(self, model: Model, weights: Weights) -> None:
+        pipeline = model.mesh.group(PIPELINE_AXIS)
+        # In the model's order, which is the same on all stages, so that their sums meet.
+        by_holders: dict[tuple[int, ...], list[Weight]] = {}
+        for parameter, holders in model.holders.items():
+            if len(holders) > 1 and pipeline.rank in holders:
+                by_holders.setdefault(holders, []).append(weights.of[parameter])
+
+        # The holders form a small mesh of their own, on which a gradient is simply Partial.
+        self.groups: list[tuple[Mesh, list[Weight]]] = []
+        self.later_copies: set[Weight] = set()
+        for holders, tied in by_holders.items():
+            comm = in_rank_order(pipeline.subgroup(holders, PIPELINE_AXIS, "tied"))
+            self.groups.append((Mesh.unchecked(comm, {PIPELINE_AXIS: comm.size}), tied))
+            if comm.rank > 0:
+                self.later_copies.update(tied)
+
+    def sum_gradients(self) -> None:
+        for mesh, tied in self.groups:
+            gradients = [weight.gradient for weight in tied if weight.gradient is not None]
+            if not gradients:  # they are all frozen
+                continue
+            wholes = [Sharding.of(each.local.shape, mesh.axes, {}) for each in gradients]
+            terms = [
+                ParallelTensor.wrap(each.local, mesh, whole.updated({PIPELINE_AXIS: Partial()}))
+                for each, whole in zip(gradients, wholes)
+            ]
+            for gradient, total in zip(gradients, Redistribution(terms, wholes).wait()):
+                gradient.local = total.local

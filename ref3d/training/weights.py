@@ -1,0 +1,188 @@
+"""A rank's weights: where they rest, how a layer gets them, and how the optimizer changes them.
+
+A weight passes through three shardings, which zero.py gives:
+
+    at rest ──gather──> in use, for one layer's forward or backward, and then dropped
+       │
+     slice ──> like the state ──optimizer──> updated ──gather──> at rest
+
+Each arrow is a `redistribute`, and does nothing where the two shardings are the same.
+"""
+
+import contextlib
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass, field
+from functools import partial
+from typing import NoReturn
+
+import numpy as np
+
+from ref3d.arrays import Array, checksum, is_half, wide_dtype
+from ref3d.errors import UsageError
+from ref3d.nn.module import Module, Parameter
+from ref3d.pipeline.stage import Layer
+from ref3d.sharding.geometry import Sharding, Slices
+from ref3d.tensor import ParallelTensor
+from ref3d.tensor.autograd import Recomputed
+from ref3d.tensor.fused import Redistribution
+from ref3d.training.buckets import gradient_buckets, in_buckets
+from ref3d.training.model import Model
+from ref3d.training.optimizers import Optimizer, State
+from ref3d.training.zero import Shardings, shardings_of
+
+
+@dataclass(eq=False)
+class Weight:
+    """Everything that a trainer keeps of one weight. The layers see only `parameter`."""
+
+    name: str
+    parameter: Parameter
+    lies: Shardings
+    at_rest: ParallelTensor
+    # These three lie like the optimizer's state. A frozen weight has none of them.
+    master: ParallelTensor | None = None  # in float32, if the weight has 16 bits
+    state: State = field(default_factory=dict)
+    gradient: ParallelTensor | None = None  # of the last step, fully summed
+    checksum: int = 0  # of its first values, which its copies on other ranks must share
+    _shown: Array = None
+
+    def show(self, value: ParallelTensor) -> None:
+        """Make `parameter` a read-only view of `value`. A change there would be lost or undone."""
+        self._shown = value.local.view()
+        if isinstance(self._shown, np.ndarray):
+            self._shown.flags.writeable = False
+        self.parameter.local = self._shown
+        self.parameter.sharding = value.sharding
+
+    def is_as_shown(self) -> bool:
+        return vars(self.parameter).get("local") is self._shown
+
+    def rest_at(self, value: ParallelTensor) -> None:
+        self.at_rest = value
+        self.show(value)
+
+    def assign(self, read: Callable[[Slices], Array]) -> None:
+        """Take new values from `read`, which gives any slices of them. Nothing is sent."""
+        for tensor in self.at_rest, self.master:
+            if tensor is not None:
+                tensor.local[...] = tensor.mesh.to_device(read(tensor.slices))
+
+    def for_optimizer(self) -> ParallelTensor:
+        """This rank's part of the update: in full precision, and laid out like the state."""
+        if self.master is not None:
+            return self.master
+        return self.at_rest.moved_to(self.lies.state, "each rank updates its own shard")
+
+
+class Weights:
+    """The weights of this rank's stages."""
+
+    def __init__(self, model: Model, pipeline_rank: int, optimizer: Optimizer) -> None:
+        own = model.weights_of(pipeline_rank)
+        self.optimizer = optimizer
+        # Buckets are formed first, while each parameter still lies as the model has made it.
+        buckets = gradient_buckets(model, pipeline_rank)
+        limit = model.layout.bucket_bytes
+        layers = model.layers_of(pipeline_rank)
+        layer_buckets = {layer: in_buckets(layer.weights, limit) for layer in layers}
+
+        names = {parameter: name for name, parameter in model.weights.items()}
+        self.of = {each: self._adopt(names[each], each, model.layout.zero) for each in own}
+        self.buckets = [[self.of[each] for each in bucket] for bucket in buckets]
+        self.trained = [weight for bucket in self.buckets for weight in bucket]
+
+        # For each layer, the buckets of those weights that it cannot use as they rest.
+        self._to_gather: dict[Layer, list[list[Weight]]] = {}
+        for layer, own_buckets in layer_buckets.items():
+            sharded = [[self.of[each] for each in bucket] for bucket in own_buckets]
+            if any(w.lies.at_rest is not w.lies.in_use for bucket in sharded for w in bucket):
+                self._to_gather[layer] = sharded
+                if isinstance(layer.function, Module):
+                    layer.function.around_call = partial(self.gathered, layer)
+
+        for name, parameter in model.weights.items():
+            parameter.why_read_only = "a Trainer owns it; set values with trainer.load_weights"
+            if parameter not in self.of:
+                vars(parameter).pop("local", None)
+                parameter.source = partial(_on_another_stage, name)
+
+    def __iter__(self) -> Iterator[Weight]:
+        return iter(self.of.values())
+
+    def _adopt(self, name: str, parameter: Parameter, zero: int) -> Weight:
+        """One weight at a time is made whole and then cut, so the model never is."""
+        lies = shardings_of(parameter.sharding, zero)
+        # A copy, since the user may still hold the array, and the optimizer works in place.
+        whole = ParallelTensor.wrap(parameter.local.copy(), parameter.mesh, lies.in_use)
+        why = "ZeRO keeps only this rank's shard"
+        weight = Weight(name, parameter, lies, at_rest=whole.moved_to(lies.at_rest, why))
+        weight.show(weight.at_rest)
+        if parameter.mesh.comm.size > 1:
+            weight.checksum = checksum(whole.local)
+        if parameter.requires_grad:
+            if is_half(parameter.dtype):  # most updates are too small to change 16 bits
+                weight.master = whole.moved_to(lies.state, why).astype(wide_dtype(whole.dtype))
+            weight.state = self.optimizer.init(_named_like(weight.for_optimizer(), weight))
+        return weight
+
+    @contextlib.contextmanager
+    def gathered(self, layer: Layer) -> Iterator[None]:
+        """Inside this block, a layer has its weights as it uses them: ZeRO 3's all-gather."""
+        gathered: list[Weight] = []
+        try:
+            for bucket in self._to_gather.get(layer, ()):
+                resting = [w for w in bucket if w.parameter.sharding is not w.lies.in_use]
+                gathered += resting
+                _gather(resting)
+            yield
+        finally:
+            for weight in gathered:
+                weight.show(weight.at_rest)  # which frees the gathered array
+                weight.parameter.stand_in = None
+
+    def update(self, gradient_factor: float, lr: float, count: int) -> None:
+        """Take the optimizer's `count`-th step, with the gradients times `gradient_factor`."""
+        for bucket in self.buckets:  # one at a time, so that the model is never held twice
+            updated = [self._updated(weight, gradient_factor, lr, count) for weight in bucket]
+            # Under ZeRO 1 and 2, this is the all-gather of the new weights.
+            at_rest = Redistribution(updated, [weight.lies.at_rest for weight in bucket]).wait()
+            for weight, value in zip(bucket, at_rest):
+                weight.rest_at(value)
+
+    def _updated(self, weight: Weight, factor: float, lr: float, count: int) -> ParallelTensor:
+        assert weight.gradient is not None
+        before = _named_like(weight.for_optimizer(), weight)
+        gradient = weight.gradient.astype(before.dtype)
+        if factor != 1:
+            gradient = gradient * factor
+        after, weight.state = self.optimizer.update(before, gradient, weight.state, lr, count)
+        if weight.master is not None:
+            weight.master = after
+        return after.astype(weight.parameter.dtype)
+
+
+def _gather(weights: list[Weight]) -> None:
+    if not weights:
+        return
+    shards = [weight.at_rest for weight in weights]
+    wholes = Redistribution(shards, [weight.lies.in_use for weight in weights]).wait()
+    for weight, whole in zip(weights, wholes):
+        weight.show(whole)
+        # A tape that saved the array would keep it alive. It saves the way to get it instead.
+        weight.parameter.stand_in = Recomputed(partial(_in_use, weight.parameter, whole.sharding))
+
+
+def _in_use(parameter: Parameter, in_use: Sharding) -> Array:
+    """In B the layer's weights are gathered again already. A postponed W seldom needs one."""
+    return parameter.moved_to(in_use, "backward needs this weight whole").local
+
+
+def _named_like(tensor: ParallelTensor, weight: Weight) -> Parameter:
+    """An optimizer may ask what a weight is called, and whether it decays."""
+    named = object.__new__(Parameter)
+    vars(named).update(vars(tensor), name=weight.name, decays=weight.parameter.decays)
+    return named
+
+
+def _on_another_stage(name: str) -> NoReturn:
+    raise UsageError(f"weight {name} is on another pipeline stage; use trainer.dense_weights()")
