@@ -12,6 +12,20 @@ _, *PARTS = re.split(r"^## (.*)\n", (ROOT / "docs" / "api.md").read_text(), flag
 SECTIONS = {title: text for title, text in zip(PARTS[::2], PARTS[1::2]) if title[:5] == "ref3d"}
 
 
+# Members of public classes that one of ref3d's packages offers another. They are no promise.
+INTERNAL = {
+    "Communicator": "collectives_made irecv_with_note isend_with_note share subgroup with_algorithm",
+    "Mesh": "describe same_as to_device to_host unchecked",
+    "ParallelTensor": "gathered_briefly is_parameter moved_to stand_in why_read_only wrap",
+    "Parameter": "is_parameter",
+    "Module": "around_call",
+    "GPTConfig": "check_seq_len",
+    "Layout": "asked_microbatches dtype_of_gradient replicas shortened",
+    "AdamW": "state_names update",
+    "SGD": "state_names update",
+}
+
+
 def spelled(name, value):
     if not callable(value) or name in ("Communicator", "Mailbox", "ParallelTensor", "gelu"):
         return name  # users do not make these, and an op takes its kernel's operands
@@ -32,6 +46,7 @@ def surface(package):
             yield spelled(name, value)
         fields = dataclasses.fields(value) if dataclasses.is_dataclass(value) else ()
         skipped = {"forward", *(field.name for field in fields), *getattr(value, "_fields", ())}
+        skipped.update(INTERNAL.get(name, "").split())
         ours = [c for c in getattr(value, "__mro__", ()) if c is value or c.__name__[0] == "_"]
         for member in (member for each in ours for member in vars(each)):
             if not member.startswith("_") and member not in skipped:

@@ -1,25 +1,11 @@
-"""The package's shape, and the examples that its documents show."""
+"""The examples that the documents show."""
 
-import ast
 import re
 
 import pytest
 from support import ROOT, python
 
-ORDER = "errors limits files arrays sharding partition trace comm backends kernels tensor".split()
-ORDER += "ops nn models pipeline training inference planner testing viewer cli".split()
 PAGES = [ROOT / "README.md", ROOT / "tutorials" / "README.md", *sorted(ROOT.glob("docs/*.md"))]
-
-
-def test_each_package_imports_only_from_those_above_it():
-    for path in (ROOT / "ref3d").rglob("*.py"):
-        own = path.relative_to(ROOT / "ref3d").parts[0].removesuffix(".py")
-        for node in ast.walk(ast.parse(path.read_text())) if not own.startswith("__") else []:
-            if isinstance(node, ast.Import | ast.ImportFrom):
-                prefix = f"{node.module}." if isinstance(node, ast.ImportFrom) else ""
-                for name in (prefix + alias.name for alias in node.names):
-                    if name.startswith("ref3d.") and name != "ref3d.__version__":
-                        assert ORDER.index(name.split(".")[1]) <= ORDER.index(own), (path, name)
 
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)

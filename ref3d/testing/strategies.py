@@ -20,7 +20,7 @@ from ref3d.pipeline.schedules import SCHEDULES
 from ref3d.sharding.placements import Partial, Placement, Replicate, Shard, even_sizes
 from ref3d.testing.sharded import Sharded
 from ref3d.training import Layout
-from ref3d.training.layout import RECOMPUTE, ZERO_STAGES
+from ref3d.training.layout import AXES, OPTIONAL_AXES, RECOMPUTE, ZERO_STAGES
 
 __all__ = ["gpt_runs", "layouts", "meshes", "placements", "shapes", "sharded_arrays"]
 
@@ -104,9 +104,11 @@ def sharded_arrays(
 def layouts(draw: st.DrawFn, layers: int | None = None, max_ranks: int = 8) -> Layout:
     """Every field of a `Layout` at once, with no more stages than there are `layers`."""
     most = layers or 3 * max_ranks
-    fitting = [mesh for mesh in _all_meshes(("dp", "pp", "tp"), max_ranks) if mesh["pp"] <= most]
-    full_3d = [mesh for mesh in fitting if min(mesh.values()) > 1]  # few, so they get extra weight
-    mesh: dict[str, Any] = draw(st.sampled_from(fitting + full_3d * 4))
+    fitting = [mesh for mesh in _all_meshes(AXES, max_ranks) if mesh["pp"] <= most]
+    # Meshes with three or more real axes are few, so they get extra weight.
+    rich = [mesh for mesh in fitting if sum(size > 1 for size in mesh.values()) >= 3]
+    usual = [mesh for mesh in fitting if all(mesh[axis] == 1 for axis in OPTIONAL_AXES)]
+    mesh: dict[str, Any] = draw(st.sampled_from(usual + fitting + rich * 4))
     room = min(3, most // mesh["pp"])
     names = [name for name, (_, fixed) in SCHEDULES.items() if (fixed or 1) <= room]
     schedule = draw(st.sampled_from(sorted(names, key=lambda name: name != "1f1b")))
@@ -122,6 +124,8 @@ def layouts(draw: st.DrawFn, layers: int | None = None, max_ranks: int = 8) -> L
         bucket_bytes=draw(st.sampled_from([2**20, 512, 1])),
         algorithm=algorithm,
         node_size=draw(st.integers(1, 4)) if algorithm == "hierarchical" else None,
+        stage_layers=draw(st.sampled_from([None, "balanced"])),
+        gradient_dtype=draw(st.sampled_from([None, "float64"])),
     )
 
 
@@ -142,4 +146,9 @@ def gpt_runs(draw: st.DrawFn, max_ranks: int = 8) -> tuple[GPTConfig, Layout]:
     if draw(st.booleans()):
         group = draw(st.integers(1, 2))
         config = replace(config, family="llama", heads=heads * group, kv_heads=heads, head_dim=2)
+    if draw(st.booleans()):  # any counts, so that a stage may have no block at all
+        stages = layout.make_schedule().stages
+        cuts = sorted(draw(st.integers(0, config.layers)) for _ in range(stages - 1))
+        counts = [end - start for start, end in zip([0, *cuts], [*cuts, config.layers])]
+        layout = replace(layout, stage_layers=counts)
     return config, layout

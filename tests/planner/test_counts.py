@@ -49,7 +49,7 @@ def real_run(config, layout, rows):
 )
 def test_counts_equal_those_of_a_real_run(run, rows, dtype, dropout):
     config = replace(run[0], dtype=dtype, dropout=dropout)
-    layout = replace(run[1], algorithm="direct", node_size=None)
+    layout = replace(run[1], algorithm="direct", node_size=None, dp_replicate=1, stage_layers=None)
     workload = Workload(config, rows, config.seq_len, "cpu")
     counts, ranks = Counts(workload, layout), real_run(config, layout, rows)
     for at, held, sent, parameters in ranks:
@@ -67,7 +67,7 @@ def test_counts_equal_those_of_a_real_run(run, rows, dtype, dropout):
 @given(gpt_runs(), st.integers(1, 12))
 def test_a_row_has_the_fullest_ranks_memory_and_the_busiest_stages_traffic(run, rows):
     config, fixed = run[0], {name: getattr(run[1], name) for name in CHOICES}
-    ranking = plan(config, gpus=run[1].world_size, batch_size=rows, hardware=CPUS, **fixed)
+    ranking = plan(config, gpus=Layout(**fixed).world_size, batch_size=rows, hardware=CPUS, **fixed)
     [row], ranks = ranking.rows, real_run(config, Layout(**fixed), rows)
     assert ranking.parameters == ranks[0][3]
     assert row.memory.model_state in [held.model_state for _, held, _, _ in ranks]

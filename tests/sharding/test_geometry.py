@@ -1,20 +1,22 @@
+from dataclasses import replace
+
 import numpy as np
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
-from support import examples, on_mesh
+from support import examples, nested_in_any_order, on_mesh
 
 from ref3d import ParallelTensor, Partial, Ref3dError, Replicate, Shard, partition
 from ref3d.sharding.geometry import Sharding, all_coords, sharding_of_shards
 from ref3d.sharding.moves import route
-from ref3d.testing.strategies import meshes, placements, shapes
+from ref3d.testing.strategies import meshes, shapes
 
 
 @st.composite
 def shardings(draw, count=1):
     mesh, shape = draw(meshes(("a", "b", "c"), 24)), draw(shapes(0, 3, 0, 7))
     axes = tuple(mesh.items())
-    return [Sharding.of(shape, axes, draw(placements(shape, mesh))) for _ in range(count)]
+    return [Sharding.of(shape, axes, draw(nested_in_any_order(shape, mesh))) for _ in range(count)]
 
 
 @given(st.integers(0, 30), st.integers(1, 5), st.integers(1, 5))
@@ -26,6 +28,16 @@ def test_default_cuts_are_array_splits_nested_in_mesh_order(length, outer, inner
         assert np.array_equal(values[sharding.slices((i, j))], expected)
 
 
+def test_a_higher_level_cuts_the_pieces_of_an_axis_that_is_later_in_the_mesh():
+    sharding = Sharding.of((10,), (("a", 2), ("b", 2)), {"a": Shard(0, level=7), "b": Shard(0)})
+    assert sharding.by_axis() == {"a": Shard(0, level=1), "b": Shard(0)}
+    starts = [sharding.slices(at)[0].start for at in all_coords(sharding.axes)]
+    assert starts == [0, 5, 3, 8]
+    outer_alone = sharding.updated({"a": Replicate()})
+    assert [move.kind for move in route(outer_alone, sharding)] == ["slice"]
+    assert [move.kind for move in route(sharding, outer_alone)] == ["all_gather"]
+
+
 @examples(200)
 @given(shardings())
 def test_shards_cover_each_element_once_per_copy_and_give_their_sharding_back(drawn):
@@ -35,7 +47,10 @@ def test_shards_cover_each_element_once_per_copy_and_give_their_sharding_back(dr
         covered[sharding.slices(at)] += 1
     kinds = zip(sharding.axes, sharding.placements)
     assert (covered == np.prod([n for (_, n), p in kinds if not isinstance(p, Shard)])).all()
-    rough = {a: Shard(p.dim) if isinstance(p, Shard) else p for a, p in sharding.by_axis().items()}
+    rough = {
+        a: replace(p, sizes=None) if isinstance(p, Shard) else p
+        for a, p in sharding.by_axis().items()
+    }
     local_shapes = {at: sharding.local_shape(at) for at in coords}
     assert sharding_of_shards(local_shapes, sharding.axes, rough) == sharding
 

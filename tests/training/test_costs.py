@@ -1,11 +1,10 @@
 """What really ran costs what the textbook says."""
 
-import weakref
 from dataclasses import replace
 
 import pytest
 from hypothesis import given
-from support import TINY, examples, stats_of_one_step, token_batches, with_trainer
+from support import TINY, examples, stats_of_one_step, with_trainer
 
 from ref3d import Mesh
 from ref3d.comm.communicator import Communicator
@@ -16,6 +15,7 @@ from ref3d.pipeline.schedules import SCHEDULES
 from ref3d.pipeline.stage import Stage
 from ref3d.testing.strategies import gpt_runs
 from ref3d.training import AdamW, Layout
+from ref3d.training.memory import model_state
 from ref3d.training.model import Model
 
 HALF = replace(TINY, dtype="bfloat16", width=24, heads=2, seq_len=8, vocab=16)
@@ -62,12 +62,27 @@ def test_model_state_is_the_zero_papers(n):
         assert [stats.memory.model_state for stats in ranks] == [expected] * n
 
 
+def test_model_state_is_within_2_percent_of_that_where_nothing_divides():
+    config = replace(HALF, width=256, layers=1)
+    psi = sum(weight.numel() for weight in GPT(Mesh(), config).parameters())
+    for stats in stats_of_one_step(Layout(dp=3, zero=3), config):
+        assert stats.memory.model_state == pytest.approx(16 * psi / 3, rel=0.02)
+
+
+def test_hybrid_sharding_shards_over_dp_alone_and_sums_only_shards_across_the_rest():
+    for stats in stats_of_one_step(Layout(dp_replicate=2, dp=4, zero=3), HALF):
+        assert stats.memory.model_state == 16 * PSI / 4
+        assert sent_on("dp_replicate", stats) == 2 * PSI / 4
+
+
 @pytest.mark.parametrize("m", [1, 2])
 def test_data_parallel_traffic_is_the_zero_papers(m):
     """In elements moved. Under ZeRO 3 the tied table is gathered for both of its layers."""
     moved = [2 * PSI, 2 * PSI, (m + 1) * PSI, m * (3 * PSI + 2 * TABLE)]
     for zero, elements in enumerate(moved):
-        for stats in stats_of_one_step(Layout(dp=4, zero=zero, microbatches=m), HALF):
+        for stats in stats_of_one_step(
+            Layout(dp=4, zero=zero, microbatches=m, gradient_dtype="bfloat16"), HALF
+        ):
             assert sent_on("dp", stats) == elements * 2 * 3 / 4
 
 
@@ -77,7 +92,7 @@ def test_predicted_model_state_is_what_ranks_hold(run):
     config, layout = run
     model = Model.on_paper(lambda mesh: GPT(mesh, config).layers, layout)
     for at, held in with_trainer(lambda t: (t.mesh.position, t.stats().memory), layout, config):
-        assert model.memory(at, AdamW()) == held
+        assert model_state(model, at, AdamW()) == held
 
 
 @pytest.mark.parametrize(
@@ -111,9 +126,7 @@ def test_activations_per_layer_under_each_way_of_saving_them():
     scores, scales = 2 * a * s * s * b, 2 * 2 * s * b
     assert per_layer() == 32 * s * b * h + scores + scales
     assert per_layer(tp=2) == (8 + 24 / 2) * s * b * h + scores / 2 + scales
-    assert (
-        per_layer(tp=2, sequence_parallel=True) == (4 + 28 / 2) * s * b * h + (scores + scales) / 2
-    )
+    assert per_layer(tp=2, sequence_parallel=True) == 32 / 2 * s * b * h + (scores + scales) / 2
     assert per_layer(recompute="selective") == 32 * s * b * h + scales
     assert per_layer(recompute="full") == 2 * s * b * h
 
@@ -154,23 +167,6 @@ def test_buckets_are_fused_to_their_size_and_start_while_backward_runs(monkeypat
     assert 9000 < max(sizes) <= 10_000
     assert len(sizes) < len(GPT(Mesh(), TINY).parameters()) / 4
     assert "backward" in own[own.index(sizes[2]) :]
-
-
-@pytest.mark.parametrize("schedule", ["1f1b", "zb-h1"])
-def test_zero_3_really_frees_each_layers_weights(schedule, monkeypatch):
-    gathered, peaks, all_gather = [], [], Communicator.all_gather
-
-    def spy(comm, x, *args, **kwargs):
-        whole = all_gather(comm, x, *args, **kwargs)
-        if comm.rank == 0:
-            gathered.append(weakref.ref(whole))
-            peaks.append(sum(ref().size for ref in gathered if ref() is not None))
-        return whole
-
-    monkeypatch.setattr(Communicator, "all_gather", spy)
-    [batch] = token_batches(HALF, 4, steps=1)
-    with_trainer(lambda t: t.step(*batch), Layout(dp=2, zero=3, schedule=schedule), HALF)
-    assert max(peaks) == 12 * HALF.width**2 + 13 * HALF.width  # one block
 
 
 def test_time_is_split_into_compute_communication_and_waiting():

@@ -4,30 +4,78 @@ from dataclasses import replace
 
 import numpy as np
 import pytest
-from hypothesis import event, given
+from hypothesis import event, given, seed
 from hypothesis import strategies as st
 from support import TINY, check_gpt, examples, roughen, token_batches, with_trainer
 
-from ref3d import ParallelTensor, nn
+from ref3d import ParallelTensor, launch, nn
 from ref3d.pipeline import Action, Schedule
 from ref3d.pipeline.schedules import SCHEDULES
 from ref3d.testing import assert_trains_like_dense
 from ref3d.testing.strategies import gpt_runs, layouts
-from ref3d.training import SGD, AdamW, Layout, WarmupCosine
+from ref3d.training import SGD, AdamW, Layout, Trainer, WarmupCosine
 
 # SGD is there because Adam hides a constant factor.
 OPTIMIZERS = st.sampled_from([SGD(0.5, 0.9, 0.01), AdamW(WarmupCosine(1e-3, 1, 3)), SGD(0.5)])
 DROPPING = replace(TINY, dropout=0.2)
 
 
-@examples(36)
-@given(gpt_runs(12), st.integers(1, 9), OPTIMIZERS, st.integers(0, 99))
-def test_any_layout_trains_like_dense(run, rows, optimizer, order_seed):
+RUNS = gpt_runs(12), st.integers(1, 9), OPTIMIZERS, st.integers(0, 99)
+
+
+def check_drawn(run, rows, optimizer, order_seed):
     config, layout = run
-    event(f"axes larger than 1: {sum(n > 1 for n in (layout.tp, layout.pp, layout.dp))}")
+    event(f"axes larger than 1: {sum(n > 1 for n in layout.mesh_shape.values())}")
     event(f"schedule {layout.schedule}")
-    event(f"ZeRO {layout.zero}")
+    event(f"ZeRO {layout.zero}" + ", hybrid" * (min(layout.dp, layout.dp_replicate) > 1))
+    event(f"stage_layers {type(layout.stage_layers).__name__}")
     check_gpt(config, layout, rows, optimizer=optimizer, order_seed=order_seed)
+
+
+@examples(30)
+@given(*RUNS)
+def test_any_layout_trains_like_dense(run, rows, optimizer, order_seed):
+    check_drawn(run, rows, optimizer, order_seed)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("part", range(4))
+def test_any_of_many_more_layouts_trains_like_dense(part):
+    """320 in all, in parts that can run side by side."""
+    seed(part)(examples(80)(given(*RUNS)(check_drawn)))()
+
+
+@pytest.mark.parametrize("zero", range(4))
+def test_hybrid_sharding_trains_like_dense(zero):
+    layout = Layout(dp_replicate=3, dp=2, tp=2, zero=zero, algorithm="ring", microbatches=2)
+    check_gpt(replace(DROPPING, layers=1), replace(layout, sequence_parallel=zero % 2 == 1))
+
+
+@examples(20)
+@given(layouts(layers=3), st.sampled_from([None, "float32", "float64"]))
+def test_16_bit_gradients_add_up_to_the_exact_total_in_a_wider_dtype(layout, gradient_dtype):
+    """Each row's term is a power of two, but their total needs 15 bits."""
+
+    class Scale(nn.Module):
+        def __init__(self, mesh):
+            self.w = nn.Parameter.full(3, 1, mesh, dtype="bfloat16")
+
+        def forward(self, x):
+            return x * self.w
+
+    layout = replace(layout, microbatches=8, gradient_dtype=gradient_dtype, sequence_parallel=False)
+    rows = np.repeat(4.0 ** -np.arange(8), 3).reshape(8, 3).astype(np.float32)
+
+    def program(comm):
+        layers = lambda mesh: [Scale(mesh), Scale(mesh), Scale(mesh)]  # noqa: E731
+        trainer = Trainer(comm, layers, lambda y, _: y.sum(1).mean(), layout=exact)
+        trainer.step(rows, rows)
+        return {g for each in trainer.state()["gradient"].values() for g in each.to_dense()}
+
+    # A mean over three replicas' rows would round, in any dtype.
+    exact = replace(layout, dp=min(layout.dp, 2), dp_replicate=min(layout.dp_replicate, 2))
+    for found in launch(program, exact.world_size, backend="threads"):
+        assert found == {rows[:, 0].sum() / 8}
 
 
 @examples(8)

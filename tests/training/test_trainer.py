@@ -96,7 +96,8 @@ def test_an_overflow_on_one_stage_makes_all_skip_the_step_and_lower_the_scale():
             return [Add(mesh, [1], dtype="float16"), Add(mesh, [100], dtype="float16")]
 
         options = {"optimizer": SGD(1), "loss_scale": LossScale(1024, growth_interval=2)}
-        trainer = Trainer(comm, layers, mean_output, layout=Layout(pp=2, dp=2), **options)
+        layout = Layout(pp=2, dp=2, gradient_dtype="float16")
+        trainer = Trainer(comm, layers, mean_output, layout=layout, **options)
         x, seen = np.zeros(4, np.float16), []
         for _ in range(4):
             norm, weights = trainer.step(x, x).grad_norm, trainer.dense_weights()

@@ -1,0 +1,85 @@
+"""The package's shape: what may import what, and what stays private."""
+
+import ast
+from collections import defaultdict
+from graphlib import TopologicalSorter
+
+from support import ROOT
+
+ORDER = "errors limits files arrays sharding partition trace comm backends kernels tensor".split()
+ORDER += "ops nn models pipeline training inference planner testing viewer cli".split()
+
+# The two files at the top gather everything, and so stand outside the order.
+PATHS = [path for path in (ROOT / "ref3d").rglob("*.py") if not path.match("ref3d/__*__.py")]
+TREES = {
+    ".".join(path.relative_to(ROOT).with_suffix("").parts).removesuffix(".__init__"): ast.parse(
+        path.read_text()
+    )
+    for path in PATHS
+}
+FROM_PYTHON = {"_replace", "_asdict", "_fields", "_make", "_getframe", "_exit", "_current_frames"}
+
+
+def package_of(module):
+    return module.split(".")[1]
+
+
+def imports_of(tree):
+    """(module, name) for each import of ours, even inside a function or under TYPE_CHECKING."""
+    for node in ast.walk(tree):
+        if isinstance(node, ast.Import):
+            yield from ((each.name, None) for each in node.names if each.name in TREES)
+        if isinstance(node, ast.ImportFrom):
+            for each in node.names:
+                if f"{node.module}.{each.name}" in TREES:
+                    yield f"{node.module}.{each.name}", None
+                elif node.module in TREES:
+                    yield node.module, each.name
+
+
+def is_private(name):
+    return name.startswith("_") and not name.endswith("_") and name not in FROM_PYTHON
+
+
+def test_each_package_imports_only_from_those_above_it():
+    for module, tree in TREES.items():
+        for imported, _ in imports_of(tree):
+            assert ORDER.index(package_of(imported)) <= ORDER.index(package_of(module)), module
+
+
+def test_no_files_import_each_other_in_a_circle():
+    graph = {module: {name for name, _ in imports_of(tree)} for module, tree in TREES.items()}
+    assert set(TopologicalSorter(graph).static_order()) == set(TREES)  # it raises on a circle
+
+
+def test_no_underscore_name_crosses_a_package_border():
+    defined = defaultdict(set)
+    for module, tree in TREES.items():
+        for node in ast.walk(tree):
+            if isinstance(node, ast.FunctionDef | ast.ClassDef):
+                defined[package_of(module)].add(node.name)
+            elif isinstance(node, ast.Name) and isinstance(node.ctx, ast.Store):
+                defined[package_of(module)].add(node.id)
+            elif isinstance(node, ast.Attribute) and isinstance(node.ctx, ast.Store):
+                if getattr(node.value, "id", "") == "self":
+                    defined[package_of(module)].add(node.attr)
+
+    crossings = set()
+    for module, tree in TREES.items():
+        own = package_of(module)
+        for imported, name in imports_of(tree):
+            if name and is_private(name) and package_of(imported) != own:
+                crossings.add((module, name))
+        used = {node.attr for node in ast.walk(tree) if isinstance(node, ast.Attribute)}
+        crossings |= {(module, name) for name in used - defined[own] if is_private(name)}
+    assert not crossings
+
+
+def test_the_machinery_names_no_axis():
+    """Axes are named where a layout is defined, and where a model states its plan."""
+    machinery = {"comm", "backends", "tensor", "ops", "kernels", "pipeline", "training"}
+    for module, tree in TREES.items():
+        if package_of(module) in machinery and module != "ref3d.training.layout":
+            words = {node.value for node in ast.walk(tree) if isinstance(node, ast.Constant)}
+            fields = {"pp"} if module == "ref3d.pipeline.schedules" else set()  # in its messages
+            assert not words & {"tp", "dp", "pp", "dp_replicate"} - fields, module

@@ -1,0 +1,80 @@
+"""A user's loss gives the result of one micro-batch, or is refused."""
+
+from functools import partial
+
+import numpy as np
+import pytest
+from support import TINY, rough_gpt, token_batches
+
+import ref3d
+from ref3d import ParallelTensor, Ref3dError, nn
+from ref3d.testing import assert_trains_like_dense
+from ref3d.training import Layout, Trainer
+
+[(INPUTS, TARGETS)] = token_batches(TINY, 4, steps=1)
+LAYOUTS = [Layout(pp=2), Layout(dp=2, tp=2, microbatches=2, zero=2)]
+
+
+def sum_over_count(logits, targets):
+    return nn.cross_entropy(logits, targets, reduction="sum") / (targets != -100).sum()
+
+
+@pytest.mark.parametrize("layout", LAYOUTS)
+def test_a_microbatch_of_ignored_targets_counts_for_nothing(layout):
+    targets = np.where(np.arange(4)[:, None] < 2, -100, TARGETS)
+    assert_trains_like_dense(rough_gpt(TINY), sum_over_count, [(INPUTS, targets)] * 2, layout)
+
+
+def outcome(loss, targets, layout, **options):
+    """From every rank: the message of a refusal, and the steps that then count as taken."""
+
+    def program(comm):
+        trainer = Trainer(comm, rough_gpt(TINY), loss, layout=layout, **options)
+        try:
+            trainer.step(INPUTS, targets)
+        except Ref3dError as error:
+            return str(error), trainer.steps_taken
+        return None, trainer.steps_taken
+
+    return set(ref3d.launch(program, layout.world_size, backend="threads"))
+
+
+PADDED = np.where(TARGETS == -100, 0, np.maximum(TARGETS, 1))
+NO_MEANS = {
+    "a sum": (partial(nn.cross_entropy, reduction="sum"), TARGETS, {}),
+    "ignores 0": (partial(nn.cross_entropy, ignore_index=0), PADDED, {}),
+    "ignores what the trainer counts": (nn.cross_entropy, TARGETS, {"ignore_index": None}),
+    "counts what the trainer ignores": (nn.cross_entropy, PADDED, {"ignore_index": 0}),
+    "a root of a mean": (lambda y, t: nn.cross_entropy(y, t).sqrt(), TARGETS, {}),
+}
+
+
+@pytest.mark.parametrize("layout", LAYOUTS)
+@pytest.mark.parametrize("kind", NO_MEANS)
+def test_a_loss_that_is_no_mean_is_refused_on_all_ranks_where_that_would_matter(kind, layout):
+    loss, targets, options = NO_MEANS[kind]
+    [(message, steps)] = outcome(loss, targets, layout, **options)
+    assert "not a mean" in message and "ignore_index" in message and steps == 0
+    assert outcome(loss, targets, Layout(dp=2), **options) == {(None, 1)}
+
+
+def with_noise(logits, targets):
+    return nn.cross_entropy(nn.Dropout(0.5)(logits), targets)
+
+
+def for_two_rows_alone(logits, targets):
+    return nn.cross_entropy(logits + ParallelTensor.zeros((2, 1, 1), logits.mesh), targets)
+
+
+@pytest.mark.parametrize(
+    ("loss", "targets", "options"),
+    [
+        (sum_over_count, TARGETS, {}),
+        (partial(nn.cross_entropy, ignore_index=0), PADDED, {"ignore_index": 0}),
+        (lambda y, t: 3 * nn.cross_entropy(y, t) + 1, TARGETS, {}),
+        (with_noise, TARGETS, {}),
+        (for_two_rows_alone, TARGETS, {}),
+    ],
+)
+def test_a_loss_that_is_a_mean_is_accepted(loss, targets, options):
+    assert outcome(loss, targets, Layout(pp=2), **options) == {(None, 1)}
