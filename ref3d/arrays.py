@@ -1,6 +1,7 @@
 """What array code needs in order to be indifferent to its array library.
 
-Kernels never name NumPy: they ask an array for its library with `namespace`.
+A rank's arrays are NumPy's on a CPU and CuPy's on a GPU, and the two libraries have the same
+functions. So an op asks its operand for its library, `xp = namespace(x)`, and calls `xp.exp(x)`.
 """
 
 import math
@@ -14,22 +15,23 @@ import numpy as np
 Array: TypeAlias = Any
 Shape: TypeAlias = tuple[int, ...]
 
-# A few arrays of this many float32 values fit in a core's own cache together.
-CACHE_BLOCK = 32 * 1024
-
 
 def namespace(x: Array) -> Any:
     """The library that `x` belongs to."""
     if isinstance(x, np.ndarray) or not hasattr(x, "__cuda_array_interface__"):
         return np
-    return sys.modules[type(x).__module__.partition(".")[0]]
+    # Whoever made `x` has imported its library, so ref3d runs without CuPy installed.
+    library = type(x).__module__.partition(".")[0]
+    return sys.modules[library]
 
 
 def to_host(x: Array) -> np.ndarray:
+    """`x` as a NumPy array. For an array on a GPU, this waits until it has been computed."""
     return np.asarray(x) if namespace(x) is np else x.get()
 
 
 def as_dtype(dtype: Any) -> np.dtype:
+    """Like `np.dtype`, but it also knows "bfloat16"."""
     if isinstance(dtype, str) and dtype == "bfloat16":
         import ml_dtypes  # only now: it takes longer to load than NumPy does
 
@@ -38,11 +40,12 @@ def as_dtype(dtype: Any) -> np.dtype:
 
 
 def is_half(dtype: np.dtype) -> bool:
+    # By name, so that asking does not import ml_dtypes.
     return dtype.itemsize == 2 and dtype.type.__name__ in ("float16", "bfloat16")
 
 
 def is_float(dtype: np.dtype) -> bool:
-    return dtype.kind == "f" or is_half(dtype)
+    return dtype.kind == "f" or is_half(dtype)  # to NumPy, bfloat16 is not of the kind "f"
 
 
 def wide_dtype(dtype: np.dtype) -> np.dtype:
@@ -51,6 +54,7 @@ def wide_dtype(dtype: np.dtype) -> np.dtype:
 
 
 def widen(x: Array) -> Array:
+    """`x` in the dtype to compute in."""
     return x.astype(np.float32) if x.itemsize == 2 and is_half(x.dtype) else x
 
 
@@ -69,17 +73,7 @@ def _matrix_shape(shape: Shape, row_dims: int) -> Shape:
 
 def column_sums(matrix: Array) -> Array:
     """`matrix.sum(0)`, as a product, which BLAS does faster."""
-    return constant(namespace(matrix), len(matrix), 1, matrix.dtype) @ matrix
-
-
-def constant(xp: Any, length: int, value: float, dtype: np.dtype) -> Array:
-    """A vector of one value, to be read only."""
-    return _on_host(length, value, dtype) if xp is np else xp.full(length, value, dtype)
-
-
-@lru_cache(maxsize=64)
-def _on_host(length: int, value: float, dtype: np.dtype) -> np.ndarray:
-    return np.full(length, value, dtype)
+    return namespace(matrix).ones(len(matrix), matrix.dtype) @ matrix
 
 
 def row_blocks(x: Array) -> Iterator[slice]:
@@ -87,6 +81,8 @@ def row_blocks(x: Array) -> Iterator[slice]:
 
     A GPU gets one block: there, what costs is the number of passes that are started.
     """
-    rows = CACHE_BLOCK // max(1, math.prod(x.shape[1:])) if isinstance(x, np.ndarray) else len(x)
+    rows = len(x)
+    if isinstance(x, np.ndarray):
+        rows = 32 * 1024 // max(1, math.prod(x.shape[1:]))
     rows = max(1, rows)
-    return (slice(start, start + rows) for start in range(0, x.shape[0], rows))
+    return (slice(start, start + rows) for start in range(0, len(x), rows))

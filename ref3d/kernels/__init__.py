@@ -12,7 +12,7 @@ from typing import Any, TypeVar, cast
 
 import numpy as np
 
-from ref3d.arrays import namespace
+from ref3d.arrays import Array, namespace
 from ref3d.errors import UsageError
 from ref3d.kernels import cpu, cuda
 
@@ -42,3 +42,9 @@ def tuned_kernels_are_on() -> bool:
     if choice not in ("tuned", "plain"):
         raise UsageError(f"REF3D_KERNELS is {choice!r}; set it to plain or tuned, or unset it")
     return choice == "tuned"
+
+
+@replaceable
+def column_sums(matrix: Array) -> Array:
+    """The gradient of whatever was broadcast over rows, such as a bias. Many ops need it."""
+    return matrix.sum(0)

@@ -1,17 +1,24 @@
-"""One transformer, in GPT-2's shape (Radford et al. 2019) or Llama's, sharded as in Megatron-LM.
+"""One transformer, in the shape of GPT-2 (Radford et al. 2019) or of Llama (Touvron et al. 2023).
 
-    weight              shape                          a rank's collectives on tp
-    token table         [vocab/tp width]               forward: all-reduce
-    attention.qkv       [kv_heads/tp group+2 d width]  backward: all-reduce
-    attention.out       [width kv_heads/tp group×d]    forward: all-reduce
-    mlp.up              [hidden/tp (2) width]          backward: all-reduce
-    mlp.down            [width hidden/tp]              forward: all-reduce
-    head                [vocab/tp width]               backward: all-reduce
+    token ids -> Embedding -> Block -> ... -> Block -> Head -> logits
+
+Its plan for tensor parallelism is Megatron-LM's (Shoeybi et al. 2019). Each f is an all-reduce in
+backward, and each g is one in forward (see `nn/linear.py`):
+
+    weight              shape
+    token table         [vocab/tp width]                 g after it
+    attention.qkv       [kv_heads/tp group+2 d width]    f before it
+    attention.out       [width kv_heads/tp group×d]      g after it
+    mlp.up              [hidden/tp (2) width]            f before it
+    mlp.down            [width hidden/tp]                g after it
+    head                [vocab/tp width]                 f before it
     positions, norms    replicated
 
-Between layers, activations are [batch/dp seq width]; or [batch/dp seq/tp width], if that is how
-the token ids come. Every forward runs under `explicit()`, so each collective is a `redistribute`
-that someone wrote.
+Between layers, activations are [batch/dp seq width]. If the token ids come sharded by sequence,
+they are [batch/dp seq/tp width], which is sequence parallelism. Data parallelism, pipelines and
+activation checkpointing need nothing from the model but its list of `layers`.
+
+Every forward runs under `explicit()`, so each collective is a `redistribute` that someone wrote.
 """
 
 from dataclasses import dataclass
@@ -31,7 +38,8 @@ from ref3d.tensor.random import Key
 
 DTYPES = ("float64", "float32", "bfloat16", "float16")
 FAMILIES = ("gpt2", "llama")
-STD = 0.02
+AXIS = "tp"  # the mesh axis of the plan above
+STD = 0.02  # of the initial weights, as in GPT-2
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -62,7 +70,7 @@ class GPTConfig:
             if getattr(self, name) is not None:
                 check_size(name, getattr(self, name))
         check_choice("family", self.family, FAMILIES)
-        head_shape(self.width, self.heads, self.kv_heads, self.head_dim, self._theta)
+        head_shape(self.width, self.heads, self.kv_heads, self.head_dim, _rope_theta(self))
         check_number("dropout", self.dropout, 0, 1)
         check_number("eps", self.eps)
         check_choice("dtype", self.dtype, DTYPES)
@@ -72,86 +80,6 @@ class GPTConfig:
             raise UsageError(
                 f"the model's context is {self.seq_len}; use a --seq-len of that or less"
             )
-
-    @property
-    def _theta(self) -> float | None:
-        return self.rope_theta if self.family == "llama" else None
-
-
-def _norm(mesh: Mesh, config: GPTConfig) -> nn.Module:
-    kind = nn.RMSNorm if config.family == "llama" else nn.LayerNorm
-    return kind(mesh, config.width, eps=config.eps, dtype=config.dtype)
-
-
-class Embedding(nn.Module):
-    counts_as_layer = False
-
-    def __init__(self, mesh: Mesh, config: GPTConfig, seed: Key) -> None:
-        self.config = config
-        kind: dict[str, Any] = {"std": STD, "dtype": config.dtype}
-        vocab, width, self.longest = config.vocab, config.width, config.seq_len
-        self.tokens = nn.VocabParallelEmbedding(mesh, vocab, width, seed=(seed, "tokens"), **kind)
-        self.positions = None
-        if config.family == "gpt2":
-            shape = self.longest, width
-            self.positions = nn.Parameter.normal(shape, mesh, seed=(seed, "positions"), **kind)
-        self.dropout = nn.Dropout(config.dropout)
-
-    def forward(self, ids: Any, cache: KVCache | None = None) -> ParallelTensor:
-        ids = as_tensor(ids, self.tokens.weight.mesh)
-        if ids.ndim != 2 or (ids.shape[1] > self.longest and not cache):
-            raise UsageError(
-                f"this GPT takes token ids of shape [batch, seq] with seq up to {self.longest}, "
-                f"not {ids.shape}"
-            )
-        with explicit():
-            x = self.tokens(ids)
-            if (table := self.positions) is not None:
-                x = x + (embed(cache.positions, table) if cache else table[: ids.shape[1]])
-            return self.dropout(x)
-
-
-class Block(nn.Module):
-    def __init__(self, mesh: Mesh, config: GPTConfig, seed: Key) -> None:
-        # Each block adds two terms to the residual stream, so they start smaller in a deep model.
-        kind: dict[str, Any] = {"std": STD, "out_std": STD / (2 * config.layers) ** 0.5}
-        kind |= {"dtype": config.dtype, "seed": seed, "bias": config.family == "gpt2"}
-        self.attention_norm = _norm(mesh, config)
-        self.attention = nn.CausalSelfAttention(
-            mesh,
-            config.width,
-            config.heads,
-            kv_heads=config.kv_heads,
-            head_dim=config.head_dim,
-            rope_theta=config._theta,
-            dropout=config.dropout,
-            **kind,
-        )
-        self.mlp_norm = _norm(mesh, config)
-        self.mlp = nn.MLP(mesh, config.width, config.hidden, gated=config.family == "llama", **kind)
-        self.dropout = nn.Dropout(config.dropout)
-
-    def forward(self, x: ParallelTensor, cache: KVCache | None = None) -> ParallelTensor:
-        with explicit():
-            x = x + self.dropout(self.attention(self.attention_norm(x), cache))
-            return x + self.dropout(self.mlp(self.mlp_norm(x)))
-
-
-class Head(nn.Module):
-    counts_as_layer = False
-
-    def __init__(self, mesh: Mesh, config: GPTConfig, tokens: nn.Parameter, seed: Key) -> None:
-        self.norm, self.table = _norm(mesh, config), tokens
-        if not config.tied:
-            kind: dict[str, Any] = {"std": STD, "seed": (seed, "head"), "dtype": config.dtype}
-            self.table = nn.Parameter.normal(tokens.shape, mesh, {"tp": Shard(0)}, **kind)
-
-    def forward(self, x: ParallelTensor, cache: KVCache | None = None) -> ParallelTensor:
-        """With a cache, only each sequence's last token gets logits: [sequences vocab/tp]."""
-        with explicit():
-            if cache:
-                x = embed([span.stop - 1 for span in cache.spans.values()], x[0])
-            return project(self.norm(x).redistribute({"tp": Replicate()}), self.table)
 
 
 class GPT(nn.Module):
@@ -172,3 +100,133 @@ class GPT(nn.Module):
         for layer in self.layers.values():
             x = layer(x)
         return x
+
+
+class Embedding(nn.Module):
+    """Token ids [batch seq] to vectors [batch seq width]."""
+
+    counts_as_layer = False  # a pipeline puts it on the stage of the first block
+
+    def __init__(self, mesh: Mesh, config: GPTConfig, seed: Key) -> None:
+        self.config = config  # by which a checkpoint knows a GPT from its layers alone
+        self.longest = config.seq_len
+        self.tokens = nn.VocabParallelEmbedding(
+            mesh,
+            config.vocab,
+            config.width,
+            seed=(seed, "tokens"),
+            std=STD,
+            dtype=config.dtype,
+            axis=AXIS,
+        )
+        self.positions = None  # Llama has rotary positions instead, inside attention
+        if config.family == "gpt2":
+            shape = (config.seq_len, config.width)
+            self.positions = nn.Parameter.normal(
+                shape, mesh, seed=(seed, "positions"), std=STD, dtype=config.dtype
+            )
+        self.dropout = nn.Dropout(config.dropout)
+
+    def forward(self, ids: Any, cache: KVCache | None = None) -> ParallelTensor:
+        ids = as_tensor(ids, self.tokens.weight.mesh)
+        # With a cache the row packs several sequences, so it may be longer than any one of them.
+        if ids.ndim != 2 or (ids.shape[1] > self.longest and not cache):
+            raise UsageError(
+                f"this GPT takes token ids of shape [batch, seq] with seq up to {self.longest}, "
+                f"not {ids.shape}"
+            )
+        with explicit():
+            x = self.tokens(ids)  # ends with g
+            if self.positions is not None:
+                if cache:
+                    x = x + embed(cache.positions, self.positions)
+                else:
+                    x = x + self.positions[: ids.shape[1]]
+            return self.dropout(x)
+
+
+class Block(nn.Module):
+    """Attention and then an MLP, each of which adds to the residual stream [batch seq width]."""
+
+    def __init__(self, mesh: Mesh, config: GPTConfig, seed: Key) -> None:
+        # Each block adds two terms to the residual stream, so they start smaller in a deep model.
+        out_std = STD / (2 * config.layers) ** 0.5
+        has_biases = config.family == "gpt2"
+        self.attention_norm = _norm(mesh, config)
+        self.attention = nn.CausalSelfAttention(
+            mesh,
+            config.width,
+            config.heads,
+            kv_heads=config.kv_heads,
+            head_dim=config.head_dim,
+            rope_theta=_rope_theta(config),
+            bias=has_biases,
+            dropout=config.dropout,
+            seed=seed,
+            std=STD,
+            out_std=out_std,
+            dtype=config.dtype,
+            axis=AXIS,
+        )
+        self.mlp_norm = _norm(mesh, config)
+        self.mlp = nn.MLP(
+            mesh,
+            config.width,
+            config.hidden,
+            gated=config.family == "llama",
+            bias=has_biases,
+            seed=seed,
+            std=STD,
+            out_std=out_std,
+            dtype=config.dtype,
+            axis=AXIS,
+        )
+        self.dropout = nn.Dropout(config.dropout)
+
+    def forward(self, x: ParallelTensor, cache: KVCache | None = None) -> ParallelTensor:
+        # Attention and the MLP each begin with f and end with g. The norms, dropout and the sums
+        # treat each token by itself, so they work on whichever tokens this rank holds.
+        with explicit():
+            x = x + self.dropout(self.attention(self.attention_norm(x), cache))
+            return x + self.dropout(self.mlp(self.mlp_norm(x)))
+
+
+class Head(nn.Module):
+    """Vectors [batch seq width] to logits [batch seq vocab/tp]: a column-parallel layer."""
+
+    counts_as_layer = False  # a pipeline puts it on the stage of the last block
+
+    def __init__(self, mesh: Mesh, config: GPTConfig, tokens: nn.Parameter, seed: Key) -> None:
+        self.norm = _norm(mesh, config)
+        if config.tied:
+            self.table = tokens
+        else:
+            self.table = nn.Parameter.normal(
+                tokens.shape,
+                mesh,
+                {AXIS: Shard(0)},
+                seed=(seed, "head"),
+                std=STD,
+                dtype=config.dtype,
+            )
+
+    def forward(self, x: ParallelTensor, cache: KVCache | None = None) -> ParallelTensor:
+        """With a cache, only each sequence's last token gets logits: [sequences vocab/tp]."""
+        with explicit():
+            if cache:
+                last_tokens = [span.stop - 1 for span in cache.spans.values()]
+                x = embed(last_tokens, x[0])  # picks those rows of the one packed row's vectors
+            x = self.norm(x)
+            x = x.redistribute({AXIS: Replicate()})  # Megatron-LM's f
+            # No g follows, since the loss works on a sharded vocabulary.
+            return project(x, self.table)
+
+
+def _norm(mesh: Mesh, config: GPTConfig) -> nn.Module:
+    norm = nn.RMSNorm if config.family == "llama" else nn.LayerNorm
+    return norm(mesh, config.width, eps=config.eps, dtype=config.dtype)
+
+
+def _rope_theta(config: GPTConfig) -> float | None:
+    """None turns rotary positions off."""
+    return config.rope_theta if config.family == "llama" else None

@@ -1,11 +1,13 @@
-"""The keys and values of earlier tokens, so that generating a token costs one token's work.
+"""The KV cache: the keys and values of earlier tokens, so that a new token costs one token's work.
 
-Several sequences go through the model at once, packed end to end in one row with no padding:
+Several sequences go through the model at once, packed end to end in one row with no padding, as
+in Orca (Yu et al. 2022):
 
-    first call    a0 a1 a2 b0 b1        two prompts
-    later calls   a3 b2                 one new token each
+    first call (prefill)    a0 a1 a2 b0 b1        two prompts
+    later calls (decode)    a3 b2                 one new token each
 
-Only attention tells them apart. A rank caches its own heads of its own layers.
+Only attention tells them apart. A rank caches its own heads of its own layers, so tensor and
+pipeline parallelism shard the cache as they shard the weights.
 """
 
 from collections.abc import Mapping
@@ -18,27 +20,41 @@ from ref3d.sharding.placements import consecutive
 
 class KVCache:
     def __init__(self) -> None:
-        self._stored: dict[tuple[int, object], Array] = {}  # [2 kv_heads/tp room d]
-        self._lengths: dict[int, int] = {}
+        # For each sequence and layer, [kv_heads/tp 2 capacity d]: the keys, then the values.
+        self._buffers: dict[tuple[int, object], Array] = {}
+        self._lengths: dict[int, int] = {}  # of each sequence, its new tokens included
         self.spans: dict[int, slice] = {}  # where each sequence's new tokens lie in the row
         self.positions = np.zeros(0, np.int64)  # of each new token, in its own sequence
 
     def advance(self, counts: Mapping[int, int]) -> None:
         """The next call brings this many tokens of each sequence. Any other is dropped."""
-        self._stored = {key: kept for key, kept in self._stored.items() if key[0] in counts}
-        self._lengths = {name: self._lengths.get(name, 0) + new for name, new in counts.items()}
+        self._buffers = {
+            (sequence, layer): buffer
+            for (sequence, layer), buffer in self._buffers.items()
+            if sequence in counts
+        }
+        lengths = {}
+        positions = []
+        for sequence, count in counts.items():
+            cached = self._lengths.get(sequence, 0)
+            lengths[sequence] = cached + count
+            positions.append(np.arange(cached, cached + count))
+        self._lengths = lengths
         self.spans = dict(zip(counts, consecutive(counts.values())))
-        ranges = [np.arange(end - counts[name], end) for name, end in self._lengths.items()]
-        self.positions = np.concatenate(ranges)
+        self.positions = np.concatenate(positions)
 
     def extend(self, sequence: int, layer: object, new: Array) -> Array:
-        """Append [2 kv_heads tokens d] keys and values, and return all of them so far."""
-        end = self._lengths[sequence]
-        start, kept = end - new.shape[2], self._stored.get((sequence, layer))
-        if kept is None or kept.shape[2] < end:  # doubling keeps the copying in proportion
-            larger = namespace(new).empty((*new.shape[:2], 2 * end, new.shape[3]), new.dtype)
-            if kept is not None:
-                larger[:, :, :start] = kept[:, :, :start]
-            kept = self._stored[sequence, layer] = larger
-        kept[:, :, start:end] = new
-        return kept[:, :, :end]
+        """Append [kv_heads 2 tokens d] keys and values, and return all of them so far."""
+        kv_heads, _, count, head_dim = new.shape
+        length = self._lengths[sequence]
+        cached = length - count
+        buffer = self._buffers.get((sequence, layer))
+        if buffer is None or buffer.shape[2] < length:
+            # Growing by one token would copy the whole cache at every step, so double it.
+            larger = namespace(new).empty((kv_heads, 2, 2 * length, head_dim), new.dtype)
+            if buffer is not None:
+                larger[:, :, :cached] = buffer[:, :, :cached]
+            buffer = larger
+            self._buffers[sequence, layer] = buffer
+        buffer[:, :, cached:length] = new
+        return buffer[:, :, :length]

@@ -1,18 +1,42 @@
-"""Dropout whose mask depends on an element's global index, so that no layout changes it."""
+"""Dropout (Srivastava et al. 2014), with a mask that no layout changes.
+
+Ranks that hold copies of an element must drop it together, and ranks that hold different shards
+must not repeat each other's masks. Megatron-LM keeps two random generators for the two cases. Here
+the mask is a hash of the element's global index (see `tensor/random.py`), which covers both.
+"""
+
+from dataclasses import dataclass
+from typing import Any
 
 from ref3d.arrays import Array, namespace
 from ref3d.errors import UsageTypeError, check_number
 from ref3d.nn.module import Module
+from ref3d.sharding.geometry import Slices
 from ref3d.tensor import ParallelTensor
 from ref3d.tensor.op import Context, custom_op
 from ref3d.tensor.random import Field, Key
+
+
+@dataclass(frozen=True)
+class DropoutMask:
+    """This rank's shard of a mask, described but not yet drawn."""
+
+    field: Field
+    p: float
+
+    def keep(self, xp: Any, part: Slices | None = None) -> Array:
+        """True for the elements that survive: of the whole shard, or of only a part of it."""
+        field = self.field if part is None else self.field.part(part)
+        return field.keep(xp, self.p)
 
 
 @custom_op("... -> ...", linear="x")
 def dropout(
     x: Array, *, p: float, key: Key, start: int, ctx: Context
 ) -> tuple[Array, dict[str, Array]]:
-    keep = Field(key, ctx.shape("x"), ctx.slices("x"), start).keep(namespace(x), p)
+    field = Field(key, ctx.shape("x"), ctx.slices("x"), start)
+    keep = field.keep(namespace(x), p)
+    # The survivors grow, so that the mean stays and evaluation needs no correction.
     return x * keep / (1 - p), {"keep": keep}
 
 
@@ -33,7 +57,7 @@ class Dropout(Module):
             raise UsageTypeError(
                 f"Dropout takes a ParallelTensor, not {type(x).__name__}; use from_dense(x, mesh)"
             )
-        if not self.training or not self.p:
+        if self.p == 0 or not self.training:
             return x
         key, start = x.mesh.draws.next_array(x.shape)
         return dropout(x, p=self.p, key=key, start=start)

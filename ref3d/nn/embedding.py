@@ -1,7 +1,12 @@
-"""An embedding whose table is cut by vocabulary.
+"""An embedding whose table is sharded by vocabulary, as in Megatron-LM (Shoeybi et al. 2019).
 
-A rank looks up the ids that fall in its own rows, and gives zeros for the rest. The true
-embedding is the sum of these, so the result is Partial until one all-reduce.
+A rank looks up the ids that fall in its own rows, and gives zeros for the rest:
+
+    ids                     3     0     2
+    rank 0, rows 0 and 1    0     E[0]  0
+    rank 1, rows 2 and 3    E[3]  0     E[2]
+
+The true embedding is the sum of these, so the result is Partial until one all-reduce.
 """
 
 from typing import Any
@@ -10,56 +15,13 @@ import numpy as np
 
 from ref3d.arrays import Array, as_matrix, namespace
 from ref3d.errors import OutOfRangeError, UsageTypeError
-from ref3d.nn.linear import as_tensor, same_cut
+from ref3d.kernels import replaceable
+from ref3d.nn.linear import DEFAULT_AXIS, as_tensor, placement_like
 from ref3d.nn.module import Module, Parameter
 from ref3d.sharding.placements import Replicate, Shard
 from ref3d.tensor import Mesh, ParallelTensor
 from ref3d.tensor.op import Context, custom_op
 from ref3d.tensor.random import Key
-
-
-def check_ids(ids: Array, vocab: int, what: str, ctx: Context, ignored: Array = False) -> None:
-    if ids.dtype.kind not in "iu":
-        raise UsageTypeError(f"{what}s must be integers, not {ids.dtype}")
-    valid = ((ids >= 0) & (ids.astype(np.int64) < vocab)) | ignored
-    stray = f"a {what}"
-    if isinstance(ids, np.ndarray) and not valid.all():  # looking on a GPU would stall it
-        stray = f"{what} {ids[~valid][0]}"
-    message = f"{stray} is outside a vocabulary of {vocab}; use 0 to {vocab - 1}"
-    ctx.require(valid.all(), OutOfRangeError(message))
-
-
-def own_ids(ids: Array, held: slice) -> tuple[Array, Array]:
-    """For each of the flat ids, whether it is in this rank's rows, and its local row or else 0."""
-    rows = ids.reshape(ids.size).astype(np.int64) - held.start
-    mine = (rows >= 0) & (rows < held.stop - held.start)
-    return mine, rows * mine
-
-
-@custom_op("..., vocab width -> ... width", summed="vocab")
-def embed(ids: Array, table: Array, *, ctx: Context) -> Array:
-    check_ids(ids, ctx.shape("table")[0], "token id", ctx)
-    xp, shape = namespace(table), (*ids.shape, table.shape[1])
-    if not len(table):
-        return xp.zeros(shape, table.dtype)
-    mine, rows = own_ids(ids, ctx.slices("table")[0])
-    return xp.where(mine[:, None], table[rows], 0).reshape(shape)
-
-
-@embed.gradient("table")
-def _(g: Array, ids: Array, ctx: Context) -> Array:
-    """grad[row] += g, for each of this rank's ids."""
-    xp, held = namespace(g), ctx.slices("table")[0]
-    grad = xp.zeros((held.stop - held.start, g.shape[-1]), g.dtype)
-    (mine, rows), g = own_ids(ids, held), as_matrix(g)
-    if xp is not np:
-        if grad.size:
-            xp.add.at(grad, rows, xp.where(mine[:, None], g, 0))
-    elif mine.any():  # NumPy's `add.at` is slow, so sort by row and sum each run of equal rows
-        order = np.flatnonzero(mine)[rows[mine].argsort(kind="stable")]
-        touched, starts = np.unique(rows[order], return_index=True)
-        grad[touched] = np.add.reduceat(g[order], starts)
-    return grad
 
 
 class VocabParallelEmbedding(Module):
@@ -75,7 +37,7 @@ class VocabParallelEmbedding(Module):
         std: float = 1.0,
         dtype: Any = np.float32,
         requires_grad: bool = True,
-        axis: str = "tp",
+        axis: str = DEFAULT_AXIS,
     ) -> None:
         self.axis = axis
         self.weight = Parameter.normal(
@@ -90,5 +52,65 @@ class VocabParallelEmbedding(Module):
 
     def forward(self, ids: Any) -> ParallelTensor:
         ids = as_tensor(ids, self.weight.mesh)
-        terms = embed(ids.redistribute({self.axis: Replicate()}), self.weight)
-        return terms.redistribute({self.axis: same_cut(ids, self.axis, ids.ndim)})
+        all_ids = ids.redistribute({self.axis: Replicate()})  # any id may be in this rank's rows
+        terms = embed(all_ids, self.weight)  # [... width], Partial
+        output = placement_like(ids, self.axis, token_dims=ids.ndim)
+        return terms.redistribute({self.axis: output})  # Megatron-LM's g
+
+
+@custom_op("..., vocab width -> ... width", summed="vocab")
+def embed(ids: Array, table: Array, *, ctx: Context) -> Array:
+    """`table[ids]`, with zeros for the ids whose rows are on other ranks."""
+    xp = namespace(table)
+    vocab = ctx.shape("table")[0]
+    width = table.shape[1]
+    check_ids(ids, vocab, "token id", ctx)
+    if len(table) == 0:  # an empty shard has not even a row 0 to look up
+        return xp.zeros((*ids.shape, width), table.dtype)
+    is_local, rows = local_ids(ids, ctx.slices("table")[0])
+    vectors = xp.where(is_local[:, None], table[rows], 0)  # [tokens width]
+    return vectors.reshape(*ids.shape, width)
+
+
+@embed.gradient("table")
+def _(g: Array, ids: Array, ctx: Context) -> Array:
+    # A row's gradient is the sum over the tokens that looked it up.
+    held = ctx.slices("table")[0]
+    is_local, rows = local_ids(ids, held)
+    return scatter_add(as_matrix(g), rows, is_local, held.stop - held.start)
+
+
+@replaceable
+def scatter_add(values: Array, rows: Array, wanted: Array, length: int) -> Array:
+    """From `length` rows of zeros, `out[rows[i]] += values[i]` for each i that is wanted."""
+    xp = namespace(values)
+    out = xp.zeros((length, values.shape[1]), values.dtype)
+    if out.size > 0:
+        # `out[rows] += values` would count a repeated row only once.
+        xp.add.at(out, rows, xp.where(wanted[:, None], values, 0))
+    return out
+
+
+def local_ids(ids: Array, held: slice) -> tuple[Array, Array]:
+    """For each id, flattened: whether it is in this rank's part of the vocabulary, and where.
+
+    The other ids get index 0, for the caller to mask. Leaving them out would give a shape that
+    depends on the values, which makes the host wait for a GPU.
+    """
+    indices = ids.reshape(ids.size).astype(np.int64) - held.start
+    is_local = (indices >= 0) & (indices < held.stop - held.start)
+    return is_local, namespace(ids).where(is_local, indices, 0)
+
+
+def check_ids(ids: Array, vocab: int, what: str, ctx: Context, ignored: Array = False) -> None:
+    """An id outside the vocabulary is on no rank, so unchecked it would silently give zeros."""
+    if ids.dtype.kind not in "iu":
+        raise UsageTypeError(f"{what}s must be integers, not {ids.dtype}")
+    in_vocabulary = (ids >= 0) & (ids.astype(np.int64) < vocab)
+    valid = in_vocabulary | ignored
+    all_valid = valid.all()
+    stray = f"a {what}"
+    if isinstance(ids, np.ndarray) and not all_valid:  # looking on a GPU would stall it
+        stray = f"{what} {ids[~valid][0]}"
+    message = f"{stray} is outside a vocabulary of {vocab}; use 0 to {vocab - 1}"
+    ctx.require(all_valid, OutOfRangeError(message))

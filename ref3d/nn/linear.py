@@ -1,24 +1,34 @@
-"""y = x Wᵀ + b, with W of shape [out, in] cut one way or the other.
+"""Megatron-LM's two linear layers (Shoeybi et al. 2019): y = x Wᵀ + b, with W [out in] sharded.
 
     column parallel   x: [... in]      W: [out/tp in]   ->  y: [... out/tp]    nothing is sent
     row parallel      x: [... in/tp]   W: [out in/tp]   ->  y: Partial, then one all-reduce
 
-The first's output is the second's input, so a pair costs one all-reduce. Backward mirrors this:
-the column layer's input gradient is Partial, and the row layer's needs nothing.
+The first's output is the second's input, so a pair communicates only at its two ends, which the
+paper calls f and g:
 
-The features that are cut may be several dims, such as (heads, head_dim). The first is then cut,
-so that a rank always holds whole heads.
+    x ── f ── column parallel ── elementwise ── row parallel ── g ── y
+
+            forward         backward        under sequence parallelism (Korthikanti et al. 2022)
+    f       nothing         all-reduce      all-gather forward, reduce-scatter backward
+    g       all-reduce      nothing         reduce-scatter forward, all-gather backward
+
+Each is one `redistribute` here. Their backward is not written anywhere: it follows from the
+placements of gradients (see `tensor/autograd.py`).
+
+The features that are sharded may be several dims, such as (heads, head_dim). The first is then the
+one that is cut, so that a rank always holds whole heads.
 """
 
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from functools import lru_cache
 from typing import Any, ClassVar, Self
 
 import numpy as np
 
-from ref3d.arrays import Array, as_matrix, column_sums
+from ref3d.arrays import Array, as_matrix
 from ref3d.errors import UsageError
+from ref3d.kernels import column_sums
 from ref3d.nn.module import Module, Parameter
 from ref3d.sharding.placements import Placement, Replicate, Shard
 from ref3d.sharding.rules import Rule
@@ -27,63 +37,62 @@ from ref3d.tensor.arguments import check_shape
 from ref3d.tensor.op import Op
 from ref3d.tensor.random import Key
 
+DEFAULT_AXIS = "tp"  # the mesh axis on which a layer shards its weights, unless it is told another
+
 
 @Op
-def linear(x: Array, weight: Array, bias: Array, *, ins: int, outs: int) -> Array:
-    """`weight` has `outs` dims of outputs and then `ins` dims of inputs, with which `x` ends."""
-    y = as_matrix(x, -ins) @ as_matrix(weight, outs).T
+def linear(x: Array, weight: Array, bias: Array, *, in_dims: int, out_dims: int) -> Array:
+    """x [... in] and weight [out in] give [... out], where `in` and `out` have this many dims."""
+    y = as_matrix(x, -in_dims) @ as_matrix(weight, out_dims).T  # [tokens out]
     if bias is not None:
         y += bias.reshape(bias.size)
-    return y.reshape(x.shape[:-ins] + weight.shape[:outs])
+    return y.reshape(x.shape[:-in_dims] + weight.shape[:out_dims])
 
 
 @linear.gradient("x")
-def _(g: Array, weight: Array, outs: int) -> Array:
-    grad = as_matrix(g, -outs) @ as_matrix(weight, outs)
-    return grad.reshape(g.shape[:-outs] + weight.shape[outs:])
+def _(g: Array, weight: Array, out_dims: int) -> Array:
+    grad = as_matrix(g, -out_dims) @ as_matrix(weight, out_dims)  # [tokens in]
+    return grad.reshape(g.shape[:-out_dims] + weight.shape[out_dims:])
 
 
 @linear.gradient("weight")
-def _(g: Array, x: Array, ins: int, outs: int) -> Array:
-    grad = as_matrix(g, -outs).T @ as_matrix(x, -ins)
-    return grad.reshape(g.shape[-outs:] + x.shape[-ins:])
+def _(g: Array, x: Array, in_dims: int, out_dims: int) -> Array:
+    grad = as_matrix(g, -out_dims).T @ as_matrix(x, -in_dims)  # [out in]
+    return grad.reshape(g.shape[-out_dims:] + x.shape[-in_dims:])
 
 
 @linear.gradient("bias")
-def _(g: Array, outs: int) -> Array:
-    return column_sums(as_matrix(g, -outs)).reshape(g.shape[-outs:])
+def _(g: Array, out_dims: int) -> Array:
+    return column_sums(as_matrix(g, -out_dims)).reshape(g.shape[-out_dims:])
 
 
 @lru_cache
-def _rule(ins: int, outs: int, has_bias: bool) -> Rule:
-    i, o = (" ".join(f"{name}{n}" for n in range(k)) for name, k in (("in", ins), ("out", outs)))
-    # With a bias, the inputs may not be split: every rank would add it to its term.
-    return Rule(f"... {i}, {o} {i}, {o} -> ... {o}", summed="" if has_bias else i)
+def _linear_rule(in_dims: int, out_dims: int, has_bias: bool) -> Rule:
+    """With one dim of each kind, "... in0, out0 in0, out0 -> ... out0"."""
+    ins = " ".join(f"in{dim}" for dim in range(in_dims))
+    outs = " ".join(f"out{dim}" for dim in range(out_dims))
+    # With a bias, the inputs may not be split: every rank would add it to its term of the sum.
+    summed = "" if has_bias else ins
+    return Rule(f"... {ins}, {outs} {ins}, {outs} -> ... {outs}", summed=summed)
 
 
-def project(x: Any, weight: ParallelTensor, bias: Any = None, ins: int = 1) -> ParallelTensor:
-    outs = weight.ndim - ins
-    rule = _rule(ins, outs, bias is not None)
-    return linear.apply(rule, [x, weight, bias], {"ins": ins, "outs": outs})
-
-
-def as_tensor(x: Any, mesh: Mesh) -> ParallelTensor:
-    """Layers also take a plain array that every rank holds."""
-    return x if isinstance(x, ParallelTensor) else ParallelTensor.from_dense(x, mesh)
-
-
-def same_cut(x: Any, axis: str, dims: int) -> Placement:
-    """`x`'s placement on `axis` if that cuts one of its first `dims` dims, else Replicate.
-
-    A layer that answers in this placement supports sequence parallelism (Korthikanti et al.
-    2022): its all-reduce becomes an all-gather on the way in and a reduce-scatter on the way out.
-    """
-    placement = x.placements.get(axis) if isinstance(x, ParallelTensor) else None
-    return placement if isinstance(placement, Shard) and placement.dim < dims else Replicate()
+def project(x: Any, weight: ParallelTensor, bias: Any = None, in_dims: int = 1) -> ParallelTensor:
+    """x Wᵀ + b on tensors. The last `in_dims` dims of `x` and of `weight` are the inputs."""
+    out_dims = weight.ndim - in_dims
+    rule = _linear_rule(in_dims, out_dims, bias is not None)
+    return linear.apply(rule, [x, weight, bias], {"in_dims": in_dims, "out_dims": out_dims})
 
 
 class _ParallelLinear(Module):
-    _cut: ClassVar[int]  # the dim of the weight that is sharded
+    """How the two layers come by their weights. They differ in what they shard."""
+
+    _weight_placement: ClassVar[Placement]
+    _bias_placement: ClassVar[Placement]
+
+    @staticmethod
+    def _out_dims(weight_ndim: int) -> int:
+        """How many of the weight's dims are outputs. Only the sharded side may have several."""
+        raise NotImplementedError
 
     def __init__(
         self,
@@ -96,18 +105,33 @@ class _ParallelLinear(Module):
         std: float | None = None,
         dtype: Any = np.float32,
         requires_grad: bool = True,
-        axis: str = "tp",
+        axis: str = DEFAULT_AXIS,
     ) -> None:
         """Draw the weight from `seed`, with deviation `std` or 1/√in. The bias starts at 0."""
-        ins, outs = check_shape(in_features), check_shape(out_features)
-        if len(outs if self._cut else ins) != 1 or not ins or not outs:
+        in_shape = check_shape(in_features)
+        out_shape = check_shape(out_features)
+        shape = out_shape + in_shape
+        if not in_shape or not out_shape or len(out_shape) != self._out_dims(len(shape)):
             raise UsageError(f"only the features that {type(self).__name__} cuts may be a tuple")
-        std = max(1, math.prod(ins)) ** -0.5 if std is None else std
-        kind: dict[str, Any] = {"dtype": dtype, "requires_grad": requires_grad}
-        cut, like_rows = {axis: Shard(self._cut)}, {} if self._cut else {axis: Shard(0)}
+        if std is None:
+            std = max(1, math.prod(in_shape)) ** -0.5  # so that y is about as large as x
+
         self.axis = axis
-        self.weight = Parameter.normal(outs + ins, mesh, cut, std=std, seed=seed, **kind)
-        self.bias = Parameter.full(outs, 0, mesh, like_rows, **kind) if bias else None
+        self.weight = Parameter.normal(
+            shape,
+            mesh,
+            {axis: self._weight_placement},
+            std=std,
+            seed=seed,
+            dtype=dtype,
+            requires_grad=requires_grad,
+        )
+        self.bias: Parameter | None = None
+        if bias:
+            placements = {axis: self._bias_placement}
+            self.bias = Parameter.full(
+                out_shape, 0, mesh, placements, dtype=dtype, requires_grad=requires_grad
+            )
 
     @classmethod
     def from_dense(
@@ -117,10 +141,10 @@ class _ParallelLinear(Module):
         bias: Any = None,
         *,
         requires_grad: bool = True,
-        axis: str = "tp",
+        axis: str = DEFAULT_AXIS,
     ) -> Self:
         """Each rank keeps its part of the full [out, in] weight, and of the full bias."""
-        return cls._adopt(ParallelTensor.from_dense, weight, mesh, bias, requires_grad, axis)
+        return cls._from_arrays(ParallelTensor.from_dense, weight, mesh, bias, requires_grad, axis)
 
     @classmethod
     def from_local(
@@ -130,50 +154,95 @@ class _ParallelLinear(Module):
         bias: Any = None,
         *,
         requires_grad: bool = True,
-        axis: str = "tp",
+        axis: str = DEFAULT_AXIS,
     ) -> Self:
         """Each rank brings its own shard. A row-parallel layer's bias is always whole."""
-        return cls._adopt(ParallelTensor.from_local, weight, mesh, bias, requires_grad, axis)
+        return cls._from_arrays(ParallelTensor.from_local, weight, mesh, bias, requires_grad, axis)
 
     @classmethod
-    def _adopt(
-        cls, make: Any, weight: Any, mesh: Mesh, bias: Any, requires_grad: bool, axis: str
+    def _from_arrays(
+        cls,
+        to_tensor: Callable[..., ParallelTensor],
+        weight: Any,
+        mesh: Mesh,
+        bias: Any,
+        requires_grad: bool,
+        axis: str,
     ) -> Self:
-        shape, bias_shape = np.shape(weight), None if bias is None else np.shape(bias)
-        if len(shape) < 2 or bias_shape not in (None, shape[:1] if cls._cut else shape[:-1]):
+        shape = np.shape(weight)
+        out_shape = shape[: cls._out_dims(len(shape))]
+        bias_shape = None if bias is None else np.shape(bias)
+        if len(shape) < 2 or bias_shape not in (None, out_shape):
             raise UsageError(
                 f"{cls.__name__} needs a weight of shape [out, in] and a bias of shape [out] or "
                 f"None, not {shape} and {bias_shape}"
             )
-        layer = cls.__new__(cls)
-        layer.axis, layer.bias = axis, None
-        layer.weight = Parameter(
-            make(weight, mesh, {axis: Shard(cls._cut)}), requires_grad=requires_grad
-        )
+        layer = cls.__new__(cls)  # `__init__` would draw weights of its own
+        layer.axis = axis
+        weight = to_tensor(weight, mesh, {axis: cls._weight_placement})
+        layer.weight = Parameter(weight, requires_grad=requires_grad)
+        layer.bias = None
         if bias is not None:
-            vector = make(bias, mesh, {} if cls._cut else {axis: Shard(0)})
-            layer.bias = Parameter(vector, requires_grad=requires_grad)
-            layer.bias.decays = False
+            bias = to_tensor(bias, mesh, {axis: cls._bias_placement})
+            layer.bias = Parameter(bias, requires_grad=requires_grad)
+            layer.bias.decays = False  # even if it has several dims, and so looks like a matrix
         return layer
 
 
 class ColumnParallelLinear(_ParallelLinear):
     """Each rank computes some of the outputs, from all of the inputs."""
 
-    _cut = 0
+    _weight_placement = Shard(0)  # [out/tp in], which are the columns of Wᵀ
+    _bias_placement = Shard(0)  # [out/tp]
+
+    @staticmethod
+    def _out_dims(weight_ndim: int) -> int:
+        return weight_ndim - 1
 
     def forward(self, x: Any) -> ParallelTensor:
-        x = as_tensor(x, self.weight.mesh).redistribute({self.axis: Replicate()})
-        return project(x, self.weight, self.bias)
+        x = as_tensor(x, self.weight.mesh)
+        # Megatron-LM's f. Every rank needs all of x: it has that already, or all-gathers it under
+        # sequence parallelism. Each rank's outputs then give only one term of x's gradient, so
+        # backward sums the terms.
+        x = x.redistribute({self.axis: Replicate()})
+        return project(x, self.weight, self.bias)  # [... out/tp]
 
 
 class RowParallelLinear(_ParallelLinear):
     """Each rank computes its inputs' share of all the outputs, and the shares are summed."""
 
-    _cut = 1
+    _weight_placement = Shard(1)  # [out in/tp], which are the rows of Wᵀ
+    _bias_placement = Replicate()  # [out]
+
+    @staticmethod
+    def _out_dims(weight_ndim: int) -> int:
+        return 1
 
     def forward(self, x: Any, output: Placement | None = None) -> ParallelTensor:
         """`output=Shard(dim)` sums by reduce-scatter, as sequence parallelism does."""
-        terms = project(as_tensor(x, self.weight.mesh), self.weight, ins=self.weight.ndim - 1)
+        x = as_tensor(x, self.weight.mesh)
+        terms = project(x, self.weight, in_dims=self.weight.ndim - 1)  # [... out], Partial
+        # Megatron-LM's g, an all-reduce. Each term of a sum has the sum's gradient, so backward
+        # sends nothing, unless the sum was scattered.
         y = terms.redistribute({self.axis: output or Replicate()})
-        return y if self.bias is None else y + self.bias  # after the sum, so that it counts once
+        if self.bias is None:
+            return y
+        return y + self.bias  # after the sum, so that it counts once and not once for each rank
+
+
+def as_tensor(x: Any, mesh: Mesh) -> ParallelTensor:
+    """Layers also take a plain array that every rank holds."""
+    return x if isinstance(x, ParallelTensor) else ParallelTensor.from_dense(x, mesh)
+
+
+def placement_like(x: Any, axis: str, token_dims: int) -> Placement:
+    """`x`'s placement on `axis` if that shards one of its first `token_dims` dims, else Replicate.
+
+    A layer that answers in this placement supports sequence parallelism with no flag: given
+    [batch seq/tp width], its g is a reduce-scatter that gives [batch seq/tp width] again.
+    """
+    if isinstance(x, ParallelTensor):
+        placement = x.placements.get(axis)
+        if isinstance(placement, Shard) and placement.dim < token_dims:
+            return placement
+    return Replicate()

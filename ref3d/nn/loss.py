@@ -1,9 +1,12 @@
-"""Cross-entropy over a vocabulary that stays sharded.
+"""Cross-entropy over a vocabulary that stays sharded, as in Megatron-LM (Shoeybi et al. 2019).
 
-    loss = log Σ exp(z - m) - (z[target] - m),  where m = max z
+For one token with logits z, and m = max z:
 
-Gathering the logits would send [tokens, vocab] numbers. Three per token are enough: the maximum,
-and then the sum and the target's logit together. Backward sends nothing.
+    loss = log Σ exp(z - m) - (z[target] - m)
+
+Gathering the logits would send [tokens vocab] numbers. But the formula needs only three numbers
+per token from the whole vocabulary: the maximum, the sum, and the target's logit. So each rank
+reduces its own columns, and the ranks all-reduce the results. Backward sends nothing.
 """
 
 from typing import Any
@@ -12,7 +15,8 @@ import numpy as np
 
 from ref3d.arrays import Array, as_matrix, namespace, wide_dtype
 from ref3d.errors import UsageError, UsageTypeError, check_choice
-from ref3d.nn.embedding import check_ids, own_ids
+from ref3d.kernels import replaceable
+from ref3d.nn.embedding import check_ids, local_ids
 from ref3d.nn.linear import as_tensor
 from ref3d.sharding.placements import Replicate
 from ref3d.tensor import ParallelTensor
@@ -25,31 +29,50 @@ IGNORE_INDEX = -100
 def token_losses(
     logits: Array, targets: Array, *, ignore_index: int, dtype: np.dtype, ctx: Context
 ) -> tuple[Array, dict[str, Array]]:
-    xp, z, flat = namespace(logits), as_matrix(logits), targets.reshape(targets.size)
-    counted = flat != ignore_index
-    check_ids(flat, ctx.shape("logits")[-1], "target", ctx, ignored=~counted)
-    mine, columns = own_ids(flat, ctx.slices("logits")[-1])
-    at_targets = xp.arange(len(z)), columns
+    """Each token's loss, in `dtype`. The ranks of `ctx.comm` hold the rest of the vocabulary."""
+    xp = namespace(logits)
+    z = as_matrix(logits)  # [tokens vocab/tp]
+    ids = targets.reshape(targets.size)  # [tokens]
+    counted = ids != ignore_index
+    check_ids(ids, ctx.shape("logits")[-1], "target", ctx, ignored=~counted)
+    is_local, columns = local_ids(ids, ctx.slices("logits")[-1])
+    at_targets = (xp.arange(len(z)), columns)
+    has_logits = z.size > 0  # a rank with an empty shard still takes part in the all-reduces
 
-    own_max = z.max(1) if z.size else xp.full(len(z), -np.inf, dtype)
-    shifted = z - ctx.comm.all_reduce(own_max, "max")[:, None]
-    terms = xp.zeros((2, len(z)), dtype)
-    if z.size:
-        terms[1] = xp.where(mine, shifted[at_targets], 0)
-    slope = xp.exp(shifted, out=shifted)
-    terms[0] = slope @ xp.ones(z.shape[1], dtype)
-    total, at_target = ctx.comm.all_reduce(terms)
+    # Subtracting the maximum changes no probability, and keeps exp from overflowing.
+    local_max = z.max(1) if has_logits else xp.full(len(z), -np.inf, dtype)
+    largest = ctx.comm.all_reduce(local_max, "max")
 
-    if ctx.needs_grad and z.size:  # the loss's slope is softmax(z) - onehot(target)
+    # One rank has the target's logit and the others add 0. So it shares the sum's all-reduce.
+    terms = xp.zeros((2, len(z)), dtype)  # this rank's terms of the sum, and of the target's logit
+    exps, terms[0] = shifted_exponentials(z, largest)
+    if has_logits:
+        terms[1] = xp.where(is_local, z[at_targets] - largest, 0)
+    total, target_logit = ctx.comm.all_reduce(terms)
+
+    # The loss's slope is softmax(z) - onehot(target), of which each rank can make its own columns.
+    # It overwrites `exps`, since [tokens vocab] is the largest array of the model.
+    slope = exps
+    if ctx.needs_grad and has_logits:
         slope *= (1 / total)[:, None]
-        slope[at_targets] -= mine
-    losses = xp.where(counted, xp.log(total) - at_target, 0)
+        slope[at_targets] -= is_local
+
+    losses = xp.where(counted, xp.log(total) - target_logit, 0)
     return losses.reshape(targets.shape), {"slope": slope, "counted": counted}
 
 
 @token_losses.gradient("logits")
 def _(g: Array, slope: Array, counted: Array) -> Array:
-    return (slope * (g.reshape(g.size) * counted)[:, None]).reshape(*g.shape, slope.shape[1])
+    per_token = g.reshape(g.size) * counted
+    grad = slope * per_token[:, None]  # [tokens vocab/tp]
+    return grad.reshape(*g.shape, slope.shape[1])
+
+
+@replaceable
+def shifted_exponentials(logits: Array, shift: Array) -> tuple[Array, Array]:
+    """exp(logits - shift), with one shift for each row, and the sums of its rows."""
+    exps = namespace(logits).exp(logits - shift[:, None])
+    return exps, exps.sum(1)
 
 
 def cross_entropy(
@@ -68,18 +91,20 @@ def cross_entropy(
     if not isinstance(logits, ParallelTensor) or logits.dtype.kind in "biuc":
         raise UsageTypeError("cross_entropy needs its logits as a ParallelTensor of floats")
     targets = as_tensor(targets, logits.mesh)
-    if not logits.ndim or targets.shape != logits.shape[:-1]:
+    if logits.ndim == 0 or targets.shape != logits.shape[:-1]:
         raise UsageError(
             f"logits of shape {logits.shape} need targets of shape {logits.shape[:-1]}, "
             f"one class for each row, not {targets.shape}"
         )
-    losses = token_losses(
-        logits, targets, ignore_index=ignore_index, dtype=wide_dtype(logits.dtype)
-    )
+    dtype = wide_dtype(logits.dtype)  # 16 bits are too few for a loss, whatever the logits have
+    losses = token_losses(logits, targets, ignore_index=ignore_index, dtype=dtype)
     if reduction == "none":
         return losses
     if reduction == "sum":
         return losses.sum()
-    whole = targets.redistribute(dict.fromkeys(targets.mesh.shape, Replicate())).local
-    count = targets.mesh.xp.maximum((whole != ignore_index).sum(), 1).astype(losses.dtype)
-    return losses.sum() / count
+
+    # Ranks may count different numbers of targets, so a mean of their own means would be wrong.
+    mesh = targets.mesh
+    all_targets = targets.redistribute({axis: Replicate() for axis in mesh.shape}).local
+    count = (all_targets != ignore_index).sum()
+    return losses.sum() / mesh.xp.maximum(count, 1).astype(losses.dtype)

@@ -1,71 +1,26 @@
-"""The transformer's MLP: column parallel, GELU on each rank's own columns, row parallel."""
+"""The transformer's MLP, sharded as in Megatron-LM (Shoeybi et al. 2019).
+
+    x                    [... width]
+    column parallel  ->  [... hidden/tp]     f: all-reduce in backward
+    activation       ->  [... hidden/tp]     nothing is sent
+    row parallel     ->  [... width]         g: all-reduce in forward
+
+The order matters. An activation is not linear, so it needs finished values, which a column-parallel
+layer gives. After a row-parallel layer, it would need an all-reduce of its own.
+"""
 
 import math
 from typing import Any
 
 import numpy as np
 
-from ref3d.arrays import Array, as_matrix, namespace, row_blocks
-from ref3d.nn.linear import ColumnParallelLinear, RowParallelLinear, same_cut
+from ref3d.arrays import Array, namespace
+from ref3d.kernels import replaceable
+from ref3d.nn.linear import DEFAULT_AXIS, ColumnParallelLinear, RowParallelLinear, placement_like
 from ref3d.nn.module import Module, choose_seed
 from ref3d.tensor import Mesh, ParallelTensor
 from ref3d.tensor.op import Context, custom_op
 from ref3d.tensor.random import Key
-
-_A = math.sqrt(2 / math.pi)
-_B = _A * 0.044715
-
-
-@custom_op("... -> ...")
-def gelu(x: Array, *, ctx: Context) -> tuple[Array, dict[str, Array]]:
-    """GPT-2's GELU: y = x (1 + tanh(a x + b x³)) / 2 = x / d, where d = 1 + exp(-2(a x + b x³)).
-
-    Its slope, (1 + (x - y) (2 a + 6 b x²)) / d, is taken at once, while x and d are in the cache.
-    """
-    xp = namespace(x)
-    rows = as_matrix(x if x.dtype.kind == "f" else x.astype(np.float64))
-    y = xp.empty(rows.shape, rows.dtype)
-    slope = xp.empty(rows.shape, rows.dtype) if ctx.needs_grad else None
-    with np.errstate(over="ignore"):  # far to the left, y = x / inf = 0, which is right
-        for block in row_blocks(rows):
-            part = rows[block]
-            inner = part * part
-            inner *= -2 * _B
-            inner -= 2 * _A
-            d = inner * part
-            xp.exp(d, out=d)
-            d += 1
-            out = xp.divide(part, d, out=y[block])
-            if slope is not None:
-                inner *= -3
-                inner -= 4 * _A
-                rising = xp.subtract(part, out, out=slope[block])
-                rising *= inner
-                rising += 1
-                rising /= d
-    return y.reshape(x.shape), {"slope": slope}
-
-
-@gelu.gradient("x")
-def _(g: Array, slope: Array) -> Array:
-    slope *= as_matrix(g)  # in place, since nothing needs it again
-    return slope.reshape(g.shape)
-
-
-@custom_op("... two -> ...")
-def swiglu(x: Array) -> Array:
-    """gate * sigmoid(gate) * up, for the pairs (gate, up) in the last dim (Shazeer 2020)."""
-    return x[..., 0] * _sigmoid(x[..., 0]) * x[..., 1]
-
-
-@swiglu.gradient("x")
-def _(g: Array, x: Array) -> Array:
-    gate, up, s = x[..., 0], x[..., 1], _sigmoid(x[..., 0])
-    return namespace(g).stack([g * up * s * (1 + gate * (1 - s)), g * gate * s], -1)
-
-
-def _sigmoid(x: Array) -> Array:
-    return 0.5 + 0.5 * namespace(x).tanh(0.5 * x)  # which cannot overflow
 
 
 class MLP(Module):
@@ -87,15 +42,85 @@ class MLP(Module):
         out_std: float | None = None,
         dtype: Any = np.float32,
         requires_grad: bool = True,
-        axis: str = "tp",
+        axis: str = DEFAULT_AXIS,
     ) -> None:
-        hidden, seed = 4 * width if hidden is None else hidden, choose_seed(mesh, seed)
-        kind: dict[str, Any] = {"bias": bias, "dtype": dtype, "axis": axis}
-        kind["requires_grad"] = requires_grad
-        self.activation, ups = (swiglu, (hidden, 2)) if gated else (gelu, (hidden,))
-        self.up = ColumnParallelLinear(mesh, width, ups, seed=(seed, "up"), std=std, **kind)
-        self.down = RowParallelLinear(mesh, hidden, width, seed=(seed, "down"), std=out_std, **kind)
+        if hidden is None:
+            hidden = 4 * width
+        seed = choose_seed(mesh, seed)
+        self.activation = swiglu if gated else gelu
+        self.up = ColumnParallelLinear(
+            mesh,
+            width,
+            (hidden, 2) if gated else (hidden,),
+            bias=bias,
+            seed=(seed, "up"),
+            std=std,
+            dtype=dtype,
+            requires_grad=requires_grad,
+            axis=axis,
+        )
+        self.down = RowParallelLinear(
+            mesh,
+            hidden,
+            width,
+            bias=bias,
+            seed=(seed, "down"),
+            std=out_std,
+            dtype=dtype,
+            requires_grad=requires_grad,
+            axis=axis,
+        )
 
     def forward(self, x: Any) -> ParallelTensor:
-        hidden = self.activation(self.up(x))
-        return self.down(hidden, same_cut(x, self.down.axis, hidden.ndim - 1))
+        hidden = self.activation(self.up(x))  # f, and then [... hidden/tp]
+        output = placement_like(x, self.down.axis, token_dims=hidden.ndim - 1)
+        return self.down(hidden, output)  # ends with g
+
+
+@custom_op("... -> ...")
+def gelu(x: Array, *, ctx: Context) -> tuple[Array, dict[str, Array]]:
+    """GELU (Hendrycks and Gimpel 2016), in the approximation by tanh that GPT-2 uses."""
+    if x.dtype.kind != "f":
+        x = x.astype(np.float64)
+    # Keeping the slope takes no more memory than keeping x, and saves a second tanh in backward.
+    y, slope = gelu_and_slope(x, ctx.needs_grad)
+    return y, {"slope": slope}
+
+
+@gelu.gradient("x")
+def _(g: Array, slope: Array) -> Array:
+    slope *= g  # in place, since nothing needs the slope again
+    return slope
+
+
+@replaceable
+def gelu_and_slope(x: Array, needs_slope: bool) -> tuple[Array, Array | None]:
+    """y = x (1 + tanh(a x + b x³)) / 2, and dy/dx if it is needed."""
+    a = math.sqrt(2 / math.pi)
+    b = 0.044715 * a
+    tanh = namespace(x).tanh(a * x + b * x**3)
+    gate = (1 + tanh) / 2  # close to the chance that a standard normal value is below x
+    if not needs_slope:
+        return x * gate, None
+    gate_slope = (1 - tanh**2) / 2 * (a + 3 * b * x**2)
+    return x * gate, gate + x * gate_slope
+
+
+@custom_op("... two -> ...")
+def swiglu(x: Array) -> Array:
+    """SwiGLU (Shazeer 2020), for the pairs (gate, up) in the last dim."""
+    gate, up = x[..., 0], x[..., 1]
+    return gate * _sigmoid(gate) * up
+
+
+@swiglu.gradient("x")
+def _(g: Array, x: Array) -> Array:
+    gate, up = x[..., 0], x[..., 1]
+    sigmoid = _sigmoid(gate)
+    d_gate = g * up * sigmoid * (1 + gate * (1 - sigmoid))
+    d_up = g * gate * sigmoid
+    return namespace(g).stack([d_gate, d_up], -1)
+
+
+def _sigmoid(x: Array) -> Array:
+    return 0.5 + 0.5 * namespace(x).tanh(0.5 * x)  # equals 1 / (1 + exp(-x)), but cannot overflow

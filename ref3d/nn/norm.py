@@ -1,61 +1,25 @@
-"""Layer normalisation (Ba et al. 2016), and RMSNorm. Any dim but the last may be sharded."""
+"""LayerNorm (Ba et al. 2016) and RMSNorm (Zhang and Sennrich 2019).
 
-from typing import Any, ClassVar
+Both scale each token's vector by statistics of that vector alone. So the width must be whole, and
+any other dim may be sharded, which is what sequence parallelism makes use of (Korthikanti et al.
+2022). The weights are replicated. A rank that sees only some of the tokens gets only their terms
+of the weights' gradients, which are therefore Partial.
+"""
+
+from typing import Any
 
 import numpy as np
 
-from ref3d.arrays import Array, as_matrix, column_sums, constant, namespace, row_blocks
+from ref3d.arrays import Array, as_matrix, namespace
 from ref3d.errors import check_number
+from ref3d.kernels import column_sums, replaceable
 from ref3d.nn.module import Module, Parameter
 from ref3d.tensor import Mesh, ParallelTensor
 from ref3d.tensor.op import custom_op
 
 
-@custom_op("... width, width, width -> ... width", whole="width")
-def layer_norm(x: Array, gain: Array, bias: Array, *, eps: float) -> tuple[Array, dict[str, Array]]:
-    """y = gain * n + bias, where n = (x - mean(x)) * scale and scale = 1 / √(var(x) + eps)."""
-    xp, rows = namespace(x), as_matrix(x)
-    dtype = xp.result_type(x, gain)
-    normed, y = xp.empty(rows.shape, dtype), xp.empty(rows.shape, dtype)
-    scale, average = xp.empty(len(rows), dtype), constant(xp, len(gain), 1 / len(gain), dtype)
-    for block in row_blocks(rows):
-        part, n, out = rows[block], normed[block], y[block]
-        xp.subtract(part, (part @ average)[:, None], out=n)
-        scale[block] = 1 / xp.sqrt(xp.multiply(n, n, out=out) @ average + eps)
-        n *= scale[block, None]
-        xp.multiply(n, gain, out=out)
-        out += bias
-    return y.reshape(x.shape), {"normed": normed, "scale": scale}
-
-
-@layer_norm.gradient("x")
-def _(g: Array, gain: Array, normed: Array, scale: Array) -> Array:
-    """dx = scale * (h - mean(h) - n * mean(h * n)), where h = g * gain."""
-    xp, rows = namespace(g), as_matrix(g)
-    grad = xp.empty(rows.shape, g.dtype)
-    average = constant(xp, len(gain), 1 / len(gain), g.dtype)
-    for block in row_blocks(rows):
-        h, n = xp.multiply(rows[block], gain, out=grad[block]), normed[block]
-        along = h * n
-        xp.multiply(n, (along @ average)[:, None], out=along)
-        h -= (h @ average)[:, None]
-        h -= along
-        h *= scale[block, None]
-    return grad.reshape(g.shape)
-
-
-@layer_norm.gradient("gain")
-def _(g: Array, normed: Array) -> Array:
-    return namespace(g).einsum("ij,ij->j", as_matrix(g), normed)
-
-
-@layer_norm.gradient("bias")
-def _(g: Array) -> Array:
-    return column_sums(as_matrix(g))
-
-
-class _Norm(Module):
-    _has_bias: ClassVar[bool]
+class LayerNorm(Module):
+    """Normalises the last dim. Its `weight` and `bias` are replicated."""
 
     def __init__(
         self,
@@ -69,42 +33,93 @@ class _Norm(Module):
         check_number("eps", eps)
         self.eps = float(eps)
         self.weight = Parameter.full(width, 1, mesh, dtype=dtype, requires_grad=requires_grad)
-        if self._has_bias:
-            self.bias = Parameter.full(width, 0, mesh, dtype=dtype, requires_grad=requires_grad)
-
-
-class LayerNorm(_Norm):
-    """Normalises the last dim. Its `weight` and `bias` are replicated."""
-
-    _has_bias = True
+        self.bias = Parameter.full(width, 0, mesh, dtype=dtype, requires_grad=requires_grad)
 
     def forward(self, x: Any) -> ParallelTensor:
         return layer_norm(x, self.weight, self.bias, eps=self.eps)
 
 
+@replaceable
+def layer_norm_forward(
+    x: Array, gain: Array, bias: Array, eps: float
+) -> tuple[Array, Array, Array]:
+    """For x [tokens width]: the result, and the two values that backward needs."""
+    xp = namespace(x)
+    x = x.astype(xp.result_type(x, gain), copy=False)  # a wider gain widens the statistics too
+    centred = x - x.mean(-1, keepdims=True)
+    variance = (centred * centred).mean(-1, keepdims=True)
+    scale = 1 / xp.sqrt(variance + eps)  # [tokens 1]
+    normed = centred * scale
+    return normed * gain + bias, normed, scale
+
+
+@replaceable
+def layer_norm_backward(g: Array, gain: Array, normed: Array, scale: Array) -> Array:
+    """The gradient of x, given `g`, that of the result. Both are [tokens width]."""
+    h = g * gain  # the gradient of `normed`
+    # An element of x also moves the mean and the variance, and through them its whole row.
+    through_mean = h.mean(-1, keepdims=True)
+    through_variance = normed * (h * normed).mean(-1, keepdims=True)
+    return (h - through_mean - through_variance) * scale
+
+
+@custom_op("... width, width, width -> ... width", whole="width")
+def layer_norm(x: Array, gain: Array, bias: Array, *, eps: float) -> tuple[Array, dict[str, Array]]:
+    y, normed, scale = layer_norm_forward(as_matrix(x), gain, bias, eps)
+    return y.reshape(x.shape), {"normed": normed, "scale": scale}
+
+
+@layer_norm.gradient("x")
+def _(g: Array, gain: Array, normed: Array, scale: Array) -> Array:
+    return layer_norm_backward(as_matrix(g), gain, normed, scale).reshape(g.shape)
+
+
+@layer_norm.gradient("gain")
+def _(g: Array, normed: Array) -> Array:
+    # The sum of g × normed over the tokens t, for each feature w.
+    return namespace(g).einsum("tw,tw->w", as_matrix(g), normed)
+
+
+@layer_norm.gradient("bias")
+def _(g: Array) -> Array:
+    return column_sums(as_matrix(g))
+
+
+class RMSNorm(Module):
+    """As `LayerNorm`, but with no centring and no bias."""
+
+    def __init__(
+        self,
+        mesh: Mesh,
+        width: int,
+        *,
+        eps: float = 1e-5,
+        dtype: Any = np.float32,
+        requires_grad: bool = True,
+    ) -> None:
+        check_number("eps", eps)
+        self.eps = float(eps)
+        self.weight = Parameter.full(width, 1, mesh, dtype=dtype, requires_grad=requires_grad)
+
+    def forward(self, x: Any) -> ParallelTensor:
+        return rms_norm(x, self.weight, eps=self.eps)
+
+
 @custom_op("... width, width -> ... width", whole="width")
 def rms_norm(x: Array, gain: Array, *, eps: float) -> tuple[Array, dict[str, Array]]:
-    """y = gain * n, where n = x * scale and scale = 1 / √(mean(x²) + eps)."""
-    scale = 1 / namespace(x).sqrt((x * x).mean(-1, keepdims=True) + eps)
+    mean_square = (x * x).mean(-1, keepdims=True)
+    scale = 1 / namespace(x).sqrt(mean_square + eps)
     normed = x * scale
     return normed * gain, {"normed": normed, "scale": scale}
 
 
 @rms_norm.gradient("x")
 def _(g: Array, gain: Array, normed: Array, scale: Array) -> Array:
-    h = g * gain
+    h = g * gain  # the gradient of `normed`
+    # As for LayerNorm, but with no mean to pass through.
     return scale * (h - normed * (h * normed).mean(-1, keepdims=True))
 
 
 @rms_norm.gradient("gain")
 def _(g: Array, normed: Array) -> Array:
     return column_sums(as_matrix(g * normed))
-
-
-class RMSNorm(_Norm):
-    """As `LayerNorm`, but with no centring and no bias (Zhang and Sennrich 2019)."""
-
-    _has_bias = False
-
-    def forward(self, x: Any) -> ParallelTensor:
-        return rms_norm(x, self.weight, eps=self.eps)

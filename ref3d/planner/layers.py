@@ -11,9 +11,9 @@ from typing import Generic, NamedTuple, TypeVar
 
 from ref3d.arrays import as_dtype, wide_dtype
 from ref3d.comm.direct import all_gather_bytes, all_reduce_bytes, reduce_scatter_bytes
+from ref3d.kernels.cpu import TILE
 from ref3d.models import GPT, GPTConfig
 from ref3d.nn import Parameter
-from ref3d.nn.attention import TILE
 from ref3d.sharding.placements import Replicate, even_sizes
 from ref3d.training import Layout
 from ref3d.training.model import Model

@@ -1,8 +1,13 @@
 """Random numbers that do not depend on the layout.
 
-An element's value is a hash of a key and the element's *global* index. So a rank can compute its
-own shard and nothing else, and the shards together are the dense array. The hash is the output
-function of SplitMix64 (Steele, Lea and Flood 2014).
+An ordinary generator gives one number after another, so a rank would have to draw the whole array
+to find its own shard. Here an element's value is a hash of a key and the element's *global* index:
+
+    value[i] = hash(key, i)        rank 0 computes i = 0, 1, 2     rank 1 computes i = 3, 4
+
+So a rank computes its own shard and nothing else, and the shards together are the dense array.
+This is a counter-based generator (Salmon et al. 2011), as in JAX. The hash is the output function
+of SplitMix64 (Steele, Lea and Flood 2014).
 """
 
 import hashlib
@@ -14,13 +19,14 @@ from typing import Any, TypeAlias
 
 import numpy as np
 
-from ref3d.arrays import Array, Shape, row_blocks
+from ref3d.arrays import Array, Shape
 from ref3d.errors import UsageTypeError
+from ref3d.kernels import replaceable
 from ref3d.sharding.geometry import Slices, shape_of
 
 Key: TypeAlias = int | str | tuple["Key", ...]
 
-_GOLDEN = 0x9E3779B97F4A7C15
+_STEP = 0x9E3779B97F4A7C15  # of SplitMix64's counter: 2**64 divided by the golden ratio
 
 
 @dataclass(frozen=True)
@@ -37,39 +43,68 @@ class Field:
 
     def uniform(self, xp: Any) -> Array:
         """Uniform on (0, 1), in float64."""
-        return self._map(xp, np.float64, lambda bits: ((bits >> 12) + 0.5) * 2.0**-52)
+
+        def from_bits(bits: Array) -> Array:
+            # A float64 holds 52 bits and a half exactly. The half keeps 0 out.
+            return ((bits >> 12) + 0.5) * 2.0**-52
+
+        return self._map(xp, np.float64, from_bits)
 
     def normal(self, xp: Any, dtype: np.dtype, std: float) -> Array:
-        """Box and Muller's transform of the hash's two halves."""
+        """Normal, by the Box-Muller transform."""
 
-        def transform(bits: Array) -> Array:
-            radius = xp.sqrt(-2 * xp.log(((bits >> 32) + 0.5) * 2.0**-32))
-            return std * radius * xp.cos((bits & 0xFFFFFFFF) * (2 * math.pi * 2.0**-32))
+        def from_bits(bits: Array) -> Array:
+            # The transform takes two uniform numbers, which are the two halves of the hash.
+            uniform = ((bits >> 32) + 0.5) * 2.0**-32
+            angle = (bits & 0xFFFFFFFF) * (2 * math.pi * 2.0**-32)
+            radius = xp.sqrt(-2 * xp.log(uniform))
+            return std * radius * xp.cos(angle)
 
-        return self._map(xp, dtype, transform)
+        return self._map(xp, dtype, from_bits)
 
     def keep(self, xp: Any, drop: float) -> Array:
         """False with probability `drop`."""
-        return self._map(xp, np.bool_, lambda bits: bits >= np.uint64(int(drop * 2**64)))
+        threshold = np.uint64(int(drop * 2**64))
+        return self._map(xp, np.bool_, lambda bits: bits >= threshold)
 
-    def _map(self, xp: Any, dtype: Any, transform: Callable[[Array], Array]) -> Array:
-        # Element i hashes (seed + i * golden) mod 2**64. That is a sum of one term per dim.
-        first = np.uint64((_seed(self.key) + self.start * _GOLDEN) % 2**64)
-        terms = [xp.full(1, first, np.uint64)]
+    def part(self, index: Slices) -> "Field":
+        """The field of `values[index]`, where `values` are this field's. Steps must be 1."""
+        slices = []
+        for held, wanted in zip(self.slices, index):
+            start, stop, _ = wanted.indices(held.stop - held.start)
+            slices.append(slice(held.start + start, held.start + stop))
+        return Field(self.key, self.shape, tuple(slices), self.start)
+
+    def _map(self, xp: Any, dtype: Any, from_bits: Callable[[Array], Array]) -> Array:
+        """`from_bits` of each element's 64 random bits."""
+        # Element i hashes the counter (seed + i × step) mod 2**64. Its flat index i is the sum of
+        # index × stride over the dims, so the counter too is a sum of one term for each dim.
+        first_counter = (_seed(self.key) + self.start * _STEP) % 2**64
+        terms = [xp.full(1, np.uint64(first_counter), np.uint64)]
         for dim, piece in enumerate(self.slices):
-            stride = math.prod(self.shape[dim + 1 :]) * _GOLDEN % 2**64
-            terms.append(xp.arange(piece.start, piece.stop, dtype=np.uint64) * np.uint64(stride))
+            stride = math.prod(self.shape[dim + 1 :])
+            global_indices = xp.arange(piece.start, piece.stop, dtype=np.uint64)
+            terms.append(global_indices * np.uint64(stride * _STEP % 2**64))
+
+        # Seen as a matrix, the shard has the last dim as its columns, and all others as its rows.
         columns = terms.pop()
         rows = xp.zeros(1, np.uint64)
         for term in terms:
             rows = (rows[:, None] + term).ravel()
-        out = xp.empty((rows.size, columns.size), dtype)
-        for block in row_blocks(out):
-            out[block] = transform(_mix(rows[block, None] + columns))
-        return out.reshape(shape_of(self.slices))
+        values = map_outer_sum(rows, columns, lambda counters: from_bits(_hash(counters)), dtype)
+        return values.reshape(shape_of(self.slices))
 
 
-def _mix(z: Array) -> Array:
+@replaceable
+def map_outer_sum(
+    rows: Array, columns: Array, function: Callable[[Array], Array], dtype: Any
+) -> Array:
+    """out[i, j] = function(rows[i] + columns[j]), for a `function` that works elementwise."""
+    return function(rows[:, None] + columns).astype(dtype, copy=False)
+
+
+def _hash(z: Array) -> Array:
+    """Scramble `z` in place, so that each of its bits affects every bit of the result."""
     z ^= z >> 30
     z *= np.uint64(0xBF58476D1CE4E5B9)
     z ^= z >> 27
@@ -79,21 +114,25 @@ def _mix(z: Array) -> Array:
 
 
 def _seed(key: Key) -> int:
-    """Python's own `hash` of a string differs between processes."""
-    return int.from_bytes(hashlib.blake2b(_spell(key).encode(), digest_size=8).digest())
+    # Python's own `hash` of a string differs between processes, so ranks would disagree.
+    digest = hashlib.blake2b(_spell(key).encode(), digest_size=8).digest()
+    return int.from_bytes(digest)
 
 
 def check_key(key: Key) -> Key:
-    _spell(key)
+    _spell(key)  # which refuses what is not a key
     return key
 
 
 def _spell(key: Any) -> str:
+    """A key as text, which is the same for a NumPy integer as for Python's."""
     if isinstance(key, tuple):
         return f"({','.join(map(_spell, key))})"
-    if not isinstance(key, Integral | str):
-        raise UsageTypeError(f"a seed is an int, a string, or a tuple of those, not {key!r}")
-    return repr(key if isinstance(key, str) else int(key))
+    if isinstance(key, str):
+        return repr(key)
+    if isinstance(key, Integral):
+        return repr(int(key))
+    raise UsageTypeError(f"a seed is an int, a string, or a tuple of those, not {key!r}")
 
 
 @dataclass
@@ -116,4 +155,5 @@ class Draws:
 
     def next_array(self, shape: Shape) -> tuple[Key, int]:
         """The key and the `Field.start` for a random array of this global shape."""
-        return self.next_key(), self.first_row * (math.prod(shape) // self.rows)
+        elements_per_row = math.prod(shape) // self.rows
+        return self.next_key(), self.first_row * elements_per_row

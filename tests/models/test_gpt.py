@@ -1,4 +1,5 @@
 from dataclasses import replace
+from functools import partial
 
 import numpy as np
 import plain
@@ -10,31 +11,39 @@ from ref3d.models import GPT
 
 CONFIG = replace(TINY, layers=2)
 [(IDS, TARGETS)] = token_batches(CONFIG, rows=3, steps=1)
+# Two key-value heads with three queries each, whose size does not follow from the width.
+LLAMA = replace(CONFIG, family="llama", heads=6, kv_heads=2, head_dim=4, tied=False, rope_theta=9.0)
+MODELS = {
+    "gpt2": (CONFIG, plain.gpt),
+    "llama": (LLAMA, partial(plain.llama, theta=LLAMA.rope_theta)),
+}
 
 
-def forward_and_backward(mesh):
-    model = roughen(GPT(mesh, CONFIG))
+def forward_and_backward(config, mesh):
+    model = roughen(GPT(mesh, config))
     logits = model(ParallelTensor.from_dense(IDS, mesh, {"dp": Shard(0)}))
     nn.cross_entropy(logits, TARGETS).backward()
-    named = model.named_parameters().items()
-    weights, gradients = (
-        {k: w.to_dense() for k, w in named},
-        {k: w.grad.to_dense() for k, w in named},
-    )
+    parameters = model.named_parameters()
+    weights = {name: weight.to_dense() for name, weight in parameters.items()}
+    gradients = {name: weight.grad.to_dense() for name, weight in parameters.items()}
     return logits.to_dense(), weights, gradients
 
 
+@pytest.mark.parametrize("kernels", ["tuned", "plain"])
 @pytest.mark.parametrize("axes", [{"dp": 1, "tp": 1}, {"dp": 2, "tp": 2}])
-def test_logits_and_gradients_match_the_plain_model(axes):
-    logits, weights, gradients = on_mesh(forward_and_backward, **axes)[0]
-    np.testing.assert_allclose(logits, plain.gpt(weights, IDS), rtol=1e-9, atol=1e-10)
+@pytest.mark.parametrize("family", MODELS)
+def test_logits_and_gradients_match_an_independent_model(family, axes, kernels, monkeypatch):
+    monkeypatch.setenv("REF3D_KERNELS", kernels)
+    config, oracle = MODELS[family]
+    logits, weights, gradients = on_mesh(partial(forward_and_backward, config), **axes)[0]
+    np.testing.assert_allclose(logits, oracle(weights, IDS), rtol=1e-9, atol=1e-10)
     rng = np.random.default_rng(0)
     for name, weight in weights.items():
         direction = rng.standard_normal(weight.shape)
 
         def loss(step, name=name, direction=direction):
             moved = weights | {name: weights[name] + step * direction}
-            return plain.cross_entropy(plain.gpt(moved, IDS), TARGETS)
+            return plain.cross_entropy(oracle(moved, IDS), TARGETS)
 
         slope = (gradients[name] * direction).sum()
         assert slope == pytest.approx(loss(1e-30j).imag / 1e-30, rel=1e-9, abs=1e-10), name

@@ -8,7 +8,8 @@ from hypothesis import strategies as st
 from support import examples, on_mesh, roughen
 
 from ref3d import Mesh, ParallelTensor, Ref3dError, Replicate, Shard, nn
-from ref3d.nn.attention import attend
+from ref3d.nn.attention import PREFILL_CHUNK, attend
+from ref3d.nn.cache import KVCache
 from ref3d.nn.norm import layer_norm
 from ref3d.testing import Sharded, assert_matches_dense, from_module
 from ref3d.testing.strategies import shapes, sharded_arrays
@@ -52,7 +53,7 @@ def test_embedding_equals_a_lookup(ids, vocab):
 
 @examples(50)
 @given(st.data(), shapes(1, 3))
-def test_cross_entropy_equals_its_plain_twin_with_ignored_targets(data, shape):
+def test_cross_entropy_equals_the_oracle_with_ignored_targets(data, shape):
     targets = data.draw(sharded_arrays(shape[:-1], dtype="int64", partial=False))
     targets.array = np.where(targets.array < -3, -100, targets.array % shape[-1])
     logits = data.draw(sharded_arrays(shape))
@@ -60,7 +61,7 @@ def test_cross_entropy_equals_its_plain_twin_with_ignored_targets(data, shape):
 
 
 @pytest.mark.parametrize(
-    ("op", "twin", "input_shapes"),
+    ("op", "oracle", "input_shapes"),
     [
         (nn.gelu, plain.gelu, [(3, 90, 200)]),
         (partial(layer_norm, eps=1e-5), plain.layer_norm, [(3, 90, 200), (200,), (200,)]),
@@ -68,10 +69,10 @@ def test_cross_entropy_equals_its_plain_twin_with_ignored_targets(data, shape):
         (attend, plain.attention, [(30, 40, 4, 3, 2)]),
     ],
 )
-def test_tuned_kernels_equal_their_plain_twins_over_several_blocks(op, twin, input_shapes):
+def test_ops_equal_the_oracle_over_several_blocks_and_tiles(op, oracle, input_shapes):
     first, *others = input_shapes
     inputs = Sharded.random(first, {"dp": Shard(0)}), *map(Sharded.random, others)
-    assert_matches_dense(op, *inputs, mesh={"dp": 2}, reference=twin)
+    assert_matches_dense(op, *inputs, mesh={"dp": 2}, reference=oracle)
 
 
 def test_attention_with_dropout_has_the_gradient_of_its_own_output():
@@ -82,6 +83,28 @@ def test_attention_with_dropout_has_the_gradient_of_its_own_output():
     assert_matches_dense(
         dropped, qkv, reference=lambda qkv: dropped(ParallelTensor.from_dense(qkv)).to_dense()
     )
+
+
+@pytest.mark.parametrize("kernels", ["tuned", "plain"])
+def test_packed_sequences_with_a_cache_attend_as_each_does_alone(kernels, monkeypatch):
+    monkeypatch.setenv("REF3D_KERNELS", kernels)
+    layer = nn.CausalSelfAttention(
+        Mesh(), 8, 4, kv_heads=2, rope_theta=9, requires_grad=False, **F64
+    )
+    sequences = np.random.default_rng(0).normal(size=(2, PREFILL_CHUNK + 20, 8))
+    expected = layer(sequences).to_dense()
+    cache = KVCache()
+    # The second call outgrows the cache, and brings more than one chunk after cached tokens.
+    for first, second in [
+        (slice(0, 3), slice(0, 2)),
+        (slice(3, 4), slice(2, PREFILL_CHUNK + 9)),
+        (slice(4, 5), slice(PREFILL_CHUNK + 9, PREFILL_CHUNK + 10)),
+    ]:
+        cache.advance({0: first.stop - first.start, 1: second.stop - second.start})
+        row = np.concatenate([sequences[0, first], sequences[1, second]])
+        wanted = np.concatenate([expected[0, first], expected[1, second]])
+        got = layer(row[None], cache).to_dense()[0]
+        np.testing.assert_allclose(got, wanted, rtol=1e-9, atol=1e-10)
 
 
 def test_extreme_values_give_no_overflow():

@@ -1,1 +1,15 @@
-"""Twins for NumPy arrays. They stay in the cache, work in place, and lean on BLAS."""
+"""Twins for NumPy arrays. They stay in the cache, work in place, and lean on BLAS.
+
+Every function imported here replaces the `@replaceable` function of the same name.
+"""
+
+from ref3d.kernels.cpu.embedding import scatter_add as scatter_add
+from ref3d.kernels.cpu.gelu import gelu_and_slope as gelu_and_slope
+from ref3d.kernels.cpu.loss import shifted_exponentials as shifted_exponentials
+from ref3d.kernels.cpu.norm import layer_norm_backward as layer_norm_backward
+from ref3d.kernels.cpu.norm import layer_norm_forward as layer_norm_forward
+from ref3d.kernels.cpu.random import map_outer_sum as map_outer_sum
+from ref3d.kernels.cpu.sums import column_sums as column_sums
+from ref3d.kernels.cpu.tiled_attention import TILE as TILE
+from ref3d.kernels.cpu.tiled_attention import attention as attention
+from ref3d.kernels.cpu.tiled_attention import attention_backward as attention_backward

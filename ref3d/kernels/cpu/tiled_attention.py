@@ -1,0 +1,201 @@
+"""The twins of attention, in `nn/attention.py`: in tiles, as in FlashAttention (Dao et al. 2022).
+
+A tile is TILE queries of a few sequences, with only the keys that those queries can see:
+
+                keys
+             ┌───┐
+             │ 2 │
+    queries  ├───┴───┐              Most of the masked half is never computed,
+             │   1   │              and a tile's scores stay in the cache.
+             ├───────┴───┐
+             │     0     │
+             └───────────┘
+
+Unlike FlashAttention's, a tile spans all of its keys, so the softmax needs no running maximum.
+And the probabilities are kept for backward, unless the caller asks to recompute them.
+
+Scores lie as [... keys queries] here, the transpose of the textbook's. The softmax then reduces
+across rows and not along them, which NumPy does faster.
+"""
+
+from functools import lru_cache
+from typing import Any, NamedTuple, Protocol
+
+import numpy as np
+
+from ref3d.arrays import Array, Shape
+from ref3d.kernels.cpu.blocks import CACHE_BLOCK
+from ref3d.kernels.cpu.sums import constant
+
+TILE = 64
+SAFE_SCORE = 40  # exp(±40), and any sum or ratio of such, is an ordinary float32
+
+
+class Mask(Protocol):
+    """Query i sees the keys up to i + offset."""
+
+    @property
+    def offset(self) -> int: ...
+
+
+class Dropout(Protocol):
+    """A dropout mask [batch heads group keys queries], of which any part can be drawn alone."""
+
+    @property
+    def p(self) -> float: ...
+
+    def keep(self, xp: Any, part: tuple[slice, ...]) -> Array: ...
+
+
+class Tile(NamedTuple):
+    queries: tuple[Any, ...]  # its index into q
+    keys: tuple[Any, ...]  # into k and v
+    scores: tuple[slice, ...]  # into [batch heads group keys queries]
+    offset: int  # the mask's, for its first query
+    is_first: bool  # of the tiles of its sequences
+
+
+def attention(
+    q: Array,
+    k: Array,
+    v: Array,
+    mask: Mask,
+    dropout: Dropout | None = None,
+    kept: list[Any] | None = None,
+) -> tuple[Array, Array]:
+    if q.ndim == 4 and dropout is None and kept is None:
+        # With no batch dim this is decoding, which brings one token or one chunk of a prompt.
+        # Cutting that up would cost more calls than it saves work.
+        probabilities, log_sum_exp = _softmax_of_scores(q, k, mask.offset)
+        return probabilities.mT @ v, log_sum_exp
+
+    # q is a view of an array in the order of the tokens. An `out` that lies in memory as q does
+    # needs no copy when the caller joins the heads again.
+    out = np.empty_like(q)
+    log_sum_exp = np.empty(q.shape[:-1], q.dtype)
+    for tile in _tiles(q.shape, k.shape[-2], mask.offset):
+        probabilities, of_tile = _softmax_of_scores(q[tile.queries], k[tile.keys], tile.offset)
+        log_sum_exp[tile.queries[:-1]] = of_tile
+        keep = dropout.keep(np, tile.scores) if dropout else None
+        weights = probabilities * keep / (1 - dropout.p) if dropout else probabilities
+        np.matmul(weights.mT, v[tile.keys], out=out[tile.queries])
+        if kept is not None:
+            kept.append([probabilities, keep])
+    return out, log_sum_exp
+
+
+def attention_backward(
+    g: Array,
+    q: Array,
+    k: Array,
+    v: Array,
+    mask: Mask,
+    dropout: Dropout | None,
+    kept: list[Any] | None,
+    out: tuple[Array, Array, Array],
+) -> None:
+    dq, dk, dv = out
+    queries, head_dim = q.shape[-2:]
+    keys = k.shape[-2]
+    seen = queries + mask.offset if queries else 0
+    if seen < keys:  # no tile will write the gradients of keys that no query sees
+        dk[..., seen:, :] = 0
+        dv[..., seen:, :] = 0
+
+    scaled_g = g * head_dim**-0.5  # g is smaller than the scores' gradient, so scale it instead
+    for index, tile in enumerate(_tiles(q.shape, keys, mask.offset)):
+        q_tile = q[tile.queries]
+        k_tile = k[tile.keys]
+        if kept:
+            probabilities, keep = kept[index]
+        else:
+            probabilities, _ = _softmax_of_scores(q_tile, k_tile, tile.offset)
+            keep = dropout.keep(np, tile.scores) if dropout else None
+        weights = probabilities * keep / (1 - dropout.p) if dropout else probabilities
+        _add_product(weights, g[tile.queries], dv[tile.keys], tile.is_first)
+
+        # p dp equals weights × their gradient, so dropout needs no pass of its own.
+        d_scores = v[tile.keys] @ scaled_g[tile.queries].mT
+        d_scores *= weights
+        d_scores -= probabilities * _sum_over_keys(d_scores)
+        np.matmul(d_scores.mT, k_tile, out=dq[tile.queries])
+        _add_product(d_scores, q_tile, dk[tile.keys], tile.is_first)
+
+
+@lru_cache(maxsize=64)
+def _tiles(q_shape: Shape, keys: int, offset: int) -> list[Tile]:
+    """A sequence's last queries come first, since they see every key that the others see."""
+    batch, heads, group, queries, _ = q_shape
+    # Short sequences share a tile, so that each NumPy call has enough to do.
+    scores_per_sequence = max(1, heads * group * keys * min(queries, TILE))
+    sequences_per_tile = max(1, 2 * CACHE_BLOCK // scores_per_sequence)
+    whole = slice(None)
+    tiles = []
+    for first in range(0, batch, sequences_per_tile):
+        sequences = slice(first, first + sequences_per_tile)
+        for start in reversed(range(0, queries, TILE)):
+            stop = min(queries, start + TILE)
+            asking = slice(start, stop)
+            seen = slice(0, stop + offset)
+            tile = Tile(
+                queries=(sequences, ..., asking, whole),
+                keys=(sequences, ..., seen, whole),
+                scores=(sequences, whole, whole, seen, asking),
+                offset=start + offset,
+                is_first=stop == queries,
+            )
+            tiles.append(tile)
+    return tiles
+
+
+def _softmax_of_scores(q: Array, k: Array, offset: int) -> tuple[Array, Array]:
+    """The probabilities [... keys queries], in place of the scores, and the log-sum-exp."""
+    queries, head_dim = q.shape[-2:]
+    scores = k @ q.mT
+    scores *= head_dim**-0.5
+    # Subtracting each query's largest score only keeps exp in range, and is mostly not needed.
+    # Two reductions of the whole tile tell, and cost less than the subtraction.
+    in_range = (
+        np.minimum.reduce(scores, axis=None, initial=0) > -SAFE_SCORE
+        and np.maximum.reduce(scores, axis=None, initial=0) < SAFE_SCORE
+    )
+    # Every query sees the keys before `offset`, so only the rest need the mask.
+    maskable = k.shape[-2] - offset
+    if maskable > 1:
+        scores[..., offset:, :] += _future(maskable, queries, scores.dtype)
+    if not in_range:
+        largest = scores.max(-2, keepdims=True)
+        scores -= largest
+    probabilities = np.exp(scores, out=scores)
+    total = _sum_over_keys(probabilities)
+    probabilities *= np.reciprocal(total)  # multiplying is faster than dividing
+    log_sum_exp = np.log(total)
+    if not in_range:
+        log_sum_exp += largest
+    return probabilities, log_sum_exp[..., 0, :]
+
+
+@lru_cache(maxsize=8)
+def _future(keys: int, queries: int, dtype: np.dtype) -> Array:
+    """[keys queries]: -inf where the key comes after the query, and else 0."""
+    return np.tril(np.full((keys, queries), -np.inf, dtype), -1)
+
+
+def _sum_over_keys(x: Array) -> Array:
+    """[... keys queries] to [... 1 queries], by BLAS."""
+    return constant(x.shape[-2], 1, x.dtype)[None] @ x
+
+
+def _add_product(a: Array, b: Array, total: Array, is_first: bool) -> None:
+    """total += a @ b, summed over the group. The first tile writes, so `total` needs no zeroing."""
+    group = a.shape[2]
+    if is_first and group == 1:
+        np.matmul(a, b, out=total)
+        return
+    term = a @ b
+    if group > 1:
+        term = term.sum(2, keepdims=True)
+    if is_first:
+        total[...] = term
+    else:
+        total += term

@@ -1,0 +1,250 @@
+"""Each tuned kernel computes what its plain definition computes.
+
+To add a twin, write a property that calls `assert_twins_agree`, and name the twin in `@covers`.
+"""
+
+import inspect
+import types
+from dataclasses import replace
+
+import numpy as np
+import pytest
+from hypothesis import example, given
+from hypothesis import strategies as st
+from support import TINY, examples, token_batches, with_trainer
+
+from ref3d import Ref3dError
+from ref3d.kernels import DEFINITIONS, column_sums, cpu, cuda
+from ref3d.nn.dot_product import CausalMask
+from ref3d.nn.dropout import DropoutMask
+from ref3d.tensor.random import Field
+from ref3d.training import Layout
+
+COVERED = set()
+
+# (rtol, atol). In float32, atol is for the largest value of the array, since a sum that cancels
+# keeps the rounding error of its terms.
+FLOAT64_TOLERANCE = (1e-9, 1e-10)
+FLOAT32_TOLERANCE = (1e-5, 1e-5)
+
+dtypes = st.sampled_from([np.float64, np.float32])
+rngs = st.integers(0, 2**32).map(np.random.default_rng)
+# Empty, small, and enough for several cache blocks with a short last one.
+row_counts = st.sampled_from([0, 1, 5, 700])
+widths = st.sampled_from([1, 3, 100])
+
+
+def covers(*names):
+    COVERED.update(names)
+    return lambda test: test
+
+
+def twins_in(package):
+    return {name for name, value in vars(package).items() if inspect.isfunction(value)}
+
+
+def assert_twins_agree(program):
+    """`program(kernels)` returns a list of arrays: the same from definitions as from twins."""
+    expected = program(types.SimpleNamespace(**DEFINITIONS))
+    for tuned, plain in zip(program(cpu), expected, strict=True):
+        assert np.isfinite(plain).all()
+        rtol, atol = FLOAT64_TOLERANCE
+        if plain.dtype == np.float32:
+            rtol, atol = FLOAT32_TOLERANCE
+            atol *= abs(plain).max(initial=1)
+        np.testing.assert_allclose(tuned, plain, rtol=rtol, atol=atol, strict=True)
+
+
+def normal(rng, shape, dtype, scale=1):
+    """Read-only, so that a kernel that works in place cannot spoil its input unnoticed."""
+    values = (scale * rng.standard_normal(shape)).astype(dtype)
+    values.flags.writeable = False
+    return values
+
+
+@pytest.mark.parametrize("package", [cpu, cuda], ids=["cpu", "cuda"])
+def test_every_twin_has_a_definition_with_its_parameters_and_a_property(package):
+    for name in twins_in(package):
+        assert name in DEFINITIONS, f"{name} replaces nothing"
+        assert name in COVERED, f"no property holds {name} to its definition"
+        parameters = inspect.signature(getattr(package, name)).parameters
+        assert list(parameters) == list(inspect.signature(DEFINITIONS[name]).parameters)
+
+
+def test_every_definition_has_a_twin():
+    """A misspelt twin would otherwise cost speed in silence."""
+    assert set(DEFINITIONS) == twins_in(cpu) | twins_in(cuda)
+
+
+def attention_inputs(rng, q_shape, keys, dtype, large):
+    """q, k and v. Large scores are past what exp can take, and are exact in float32."""
+    *outer, _, _, head_dim = q_shape
+    kv_shape = (*outer, 1, keys, head_dim)
+    v = normal(rng, kv_shape, dtype)
+    if not large:
+        return normal(rng, q_shape, dtype), normal(rng, kv_shape, dtype), v
+    q = rng.integers(-3, 4, q_shape).astype(dtype)
+    k = rng.integers(-3, 4, kv_shape).astype(dtype)
+    # The first element moves all of a query's scores by about ±96, or in float64 by ±768.
+    q[..., 0] = rng.choice([-1, 1], q_shape[:-1]) * (64 if dtype == np.float32 else 512)
+    k[..., 0] = 3
+    return q, k, v
+
+
+@covers("attention", "attention_backward")
+@examples(120)
+@given(
+    rng=rngs,
+    batch_heads_group=st.tuples(st.integers(0, 3), st.integers(0, 2), st.integers(1, 3)),
+    queries=st.sampled_from([0, 1, 2, 7, cpu.TILE, cpu.TILE + 1, 2 * cpu.TILE + 22]),
+    offset=st.sampled_from([0, 0, 3, 70]),
+    extra_keys=st.sampled_from([0, 0, -3, 5]),
+    dtype=dtypes,
+    large=st.booleans(),
+    drop=st.sampled_from([0, 0.3]),
+    recompute=st.booleans(),
+)
+@example(np.random.default_rng(0), (30, 4, 1), 40, 0, 0, np.float64, False, 0.3, False)
+@example(np.random.default_rng(0), (3, 2, 3), 150, 0, 0, np.float32, True, 0.3, True)
+def test_attention_and_its_gradients(
+    rng, batch_heads_group, queries, offset, extra_keys, dtype, large, drop, recompute
+):
+    batch, heads, group = batch_heads_group
+    keys = max(min(queries, 1), offset + queries + extra_keys)
+    q, k, v = attention_inputs(rng, (batch, heads, group, queries, 4), keys, dtype, large)
+    g = normal(rng, q.shape, dtype)
+    mask = CausalMask(offset)
+    dropout = None
+    if drop:  # a shard that does not start at the global mask's first sequence or head
+        shape = (batch + 2, heads + 1, group, keys, queries)
+        shard = tuple(slice(start, stop) for start, stop in zip((2, 1, 0, 0, 0), shape))
+        dropout = DropoutMask(Field("key", shape, shard, start=9), drop)
+
+    def program(kernels):
+        kept = None if recompute else []
+        out, log_sum_exp = kernels.attention(q, k, v, mask, dropout, kept)
+        gradients = tuple(np.full_like(x, np.nan) for x in (q, k, v))
+        kernels.attention_backward(g, q, k, v, mask, dropout, kept, gradients)
+        return [out, log_sum_exp, *gradients]
+
+    assert_twins_agree(program)
+
+
+@examples(40)
+@given(rngs, st.integers(0, 2), st.sampled_from([1, 2, 100]), dtypes, st.booleans(), st.data())
+def test_attention_without_a_batch_as_in_decoding(rng, heads, queries, dtype, large, data):
+    cached = data.draw(st.integers(0, 80))
+    q, k, v = attention_inputs(rng, (heads, 2, queries, 4), cached + queries, dtype, large)
+    assert_twins_agree(lambda kernels: kernels.attention(q, k, v, CausalMask(cached)))
+
+
+@pytest.mark.parametrize("attention", [DEFINITIONS["attention"], cpu.attention])
+def test_blocks_of_keys_merge_by_their_log_sum_exp(attention):
+    q, k, v = attention_inputs(np.random.default_rng(0), (2, 2, 3, 70, 4), 100, float, False)
+    expected, expected_total = attention(q, k, v, CausalMask(30))
+    past, past_total = attention(q, k[..., :30, :], v[..., :30, :], CausalMask(30))
+    own, own_total = attention(q, k[..., 30:, :], v[..., 30:, :], CausalMask(0))
+    total = np.logaddexp(past_total, own_total)
+    merged = np.exp(past_total - total)[..., None] * past
+    merged += np.exp(own_total - total)[..., None] * own
+    np.testing.assert_allclose(total, expected_total, *FLOAT64_TOLERANCE)
+    np.testing.assert_allclose(merged, expected, *FLOAT64_TOLERANCE)
+
+
+@covers("layer_norm_forward", "layer_norm_backward")
+@examples(60)
+@given(rngs, row_counts, widths, dtypes, dtypes, st.sampled_from([1, 1000]))
+def test_layer_norm_and_its_gradient(rng, rows, width, x_dtype, weight_dtype, scale):
+    x = normal(rng, (rows, width), x_dtype, scale)
+    gain, bias = normal(rng, (2, width), weight_dtype)
+    g = normal(rng, x.shape, np.result_type(x, gain))
+
+    def program(kernels):
+        y, normed, row_scales = kernels.layer_norm_forward(x, gain, bias, 1e-5)
+        return [y, normed, row_scales, kernels.layer_norm_backward(g, gain, normed, row_scales)]
+
+    assert_twins_agree(program)
+
+
+@covers("gelu_and_slope")
+@examples(60)
+@given(rngs, st.lists(row_counts, max_size=1), widths, dtypes, st.sampled_from([1, 5, 1e4]))
+def test_gelu_and_its_slope(rng, rows, width, dtype, scale):
+    x = normal(rng, (*rows, width), dtype, scale)
+
+    def program(kernels):
+        y_alone, no_slope = kernels.gelu_and_slope(x, False)
+        assert no_slope is None
+        return [y_alone, *kernels.gelu_and_slope(x, True)]
+
+    assert_twins_agree(program)
+
+
+@covers("shifted_exponentials")
+@examples(40)
+@given(rngs, row_counts, st.sampled_from([0, 1, 100]), dtypes, st.sampled_from([1, 1e4]))
+def test_the_losss_exponentials(rng, tokens, vocab, dtype, scale):
+    logits = normal(rng, (tokens, vocab), dtype, scale)
+    largest = logits.max(1, initial=0)
+    assert_twins_agree(lambda kernels: kernels.shifted_exponentials(logits, largest))
+
+
+@covers("scatter_add")
+@examples(60)
+@given(rngs, row_counts, widths, st.integers(0, 9), dtypes, st.sampled_from([0, 0.5, 1]))
+def test_the_embeddings_gradient(rng, tokens, width, length, dtype, share):
+    values = normal(rng, (tokens, width), dtype)
+    wanted = (rng.random(tokens) < share) & (length > 0)
+    rows = np.where(wanted, rng.integers(0, max(1, length), tokens), 0)
+    assert_twins_agree(lambda kernels: [kernels.scatter_add(values, rows, wanted, length)])
+
+
+@covers("column_sums")
+@examples(30)
+@given(rngs, row_counts, st.sampled_from([0, 1, 100]), dtypes)
+def test_column_sums(rng, rows, width, dtype):
+    matrix = normal(rng, (rows, width), dtype)
+    assert_twins_agree(lambda kernels: [kernels.column_sums(matrix)])
+
+
+@covers("map_outer_sum")
+@examples(40)
+@given(rngs, row_counts, st.sampled_from([0, 1, 100]), st.sampled_from([bool, "f2", "f4", "f8"]))
+def test_the_hashs_loop_gives_the_same_bits(rng, row_count, column_count, dtype):
+    rows = rng.integers(0, 2**64, row_count, np.uint64)
+    columns = rng.integers(0, 2**64, column_count, np.uint64)
+    arguments = (rows, columns, lambda counters: counters % 5 / 3, dtype)
+    expected = DEFINITIONS["map_outer_sum"](*arguments)
+    np.testing.assert_array_equal(cpu.map_outer_sum(*arguments), expected, strict=True)
+
+
+def test_the_environment_chooses_between_twin_and_definition(monkeypatch):
+    class NoProducts(np.ndarray):
+        def __rmatmul__(self, other):
+            raise LookupError("the twin ran")
+
+    matrix = np.ones((2, 3)).view(NoProducts)
+    monkeypatch.delenv("REF3D_KERNELS", raising=False)
+    with pytest.raises(LookupError, match="the twin ran"):
+        column_sums(matrix)
+    monkeypatch.setenv("REF3D_KERNELS", "plain")
+    assert column_sums(matrix).tolist() == [2, 2, 2]
+    monkeypatch.setenv("REF3D_KERNELS", "fast")
+    with pytest.raises(Ref3dError, match="set it to plain or tuned"):
+        column_sums(matrix)
+
+
+@pytest.mark.parametrize("recompute", ["none", "selective"])
+@pytest.mark.parametrize(
+    "family", [{"family": "gpt2"}, {"family": "llama", "kv_heads": 1}], ids=str
+)
+def test_a_gpt_trains_to_the_same_losses_on_plain_kernels(family, recompute, monkeypatch):
+    config = replace(TINY, layers=2, seq_len=cpu.TILE + 6, dropout=0.2, **family)
+    layout = Layout(tp=2, microbatches=2, recompute=recompute)
+    batches = token_batches(config, rows=3, steps=3)
+
+    def losses(kernels):
+        monkeypatch.setenv("REF3D_KERNELS", kernels)
+        return with_trainer(lambda t: [t.step(*batch).loss for batch in batches], layout, config)
+
+    np.testing.assert_allclose(losses("plain"), losses("tuned"), *FLOAT64_TOLERANCE)
