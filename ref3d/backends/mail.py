@@ -13,9 +13,10 @@ from typing import Any, NamedTuple, Protocol
 
 from ref3d.backends import output
 from ref3d.backends.job import Job, pack_error, unpack_error
+from ref3d.backends.matching import Matcher
 from ref3d.backends.rank import RankRun
 from ref3d.comm.deadlock import find_deadlock, timed_out
-from ref3d.comm.transport import SENT, Matcher, Request, Tag, Transport, Wait
+from ref3d.comm.transport import SENT, Request, Tag, Transport, Wait
 from ref3d.errors import Ref3dError
 
 REPORT_SECONDS = 0.3

@@ -16,10 +16,10 @@ from functools import cache
 from typing import Any
 
 from ref3d.backends import launcher, mail, streams
+from ref3d.backends.cuda import gpu_problem
 from ref3d.backends.job import Job, pack_error, unpack_error
+from ref3d.backends.machine import cores
 from ref3d.backends.rank import RankRun
-from ref3d.backends.shm.processes import cores
-from ref3d.comm.devices import gpu_problem
 from ref3d.errors import Ref3dError, UnavailableError, UsageError
 
 GRACE_SECONDS = 3  # for the other ranks to notice a failure, before the job is aborted

@@ -1,32 +1,30 @@
 """CuPy arrays, sent from GPU to GPU by NCCL.
 
 NCCL checks nothing, and it hangs unless all ranks issue their operations in one order. So every
-call first meets its partners on the host channel, where a mismatch or a deadlock is an error that
-explains itself. Only then is it queued on the GPU:
+call first meets its partners on the host, where a mismatch or a deadlock is an error that explains
+itself. Only then is it queued on the GPU; nccl_order.py decides when.
 
-- A collective is queued before its call returns, even a non-blocking one.
-- Sends and receives gather in one NCCL group. It is queued when the rank next waits or starts a
-  collective, and once each of them has met its partner.
+The host never waits for the GPU here. Calls run on a CUDA stream of their own, so that they overlap
+with compute, and two events tie each to the program's stream:
 
-The host never waits for the GPU here. Calls run on a stream of their own, and events tie that to
-the program's stream: after the work that made their input, and before the work that follows `wait`.
+    program's stream   make x --+-- other work ------------+-- use the result
+                          event |                          | event, in `wait`
+    NCCL's stream               +--> all-reduce x ---------+
+
+nccl_watchdog.py ends an operation that never would.
 """
 
 import contextlib
-import os
-import threading
-import time
-from collections import deque
 from collections.abc import Iterator, Mapping, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 from ref3d.arrays import Array
+from ref3d.backends.cuda import Staged
+from ref3d.backends.nccl_watchdog import Watchdog
 from ref3d.comm import direct
-from ref3d.comm.devices import Staged
-from ref3d.comm.endpoint import Handle
+from ref3d.comm.devices import HostLink
 from ref3d.comm.link import Link
 from ref3d.comm.transport import Request, Task
-from ref3d.errors import CrashError, UsageError
 
 # What NCCL can add. It moves anything, as bytes.
 SUMMABLE = {
@@ -41,8 +39,14 @@ SUMMABLE = {
     "float32": "NCCL_FLOAT32",
     "float64": "NCCL_FLOAT64",
 }
-WATCH_SECONDS = 0.2
-ABORT_SECONDS = 3  # after which a rank raises its error without waiting for the abort
+
+
+class Transfer(NamedTuple):
+    """One ncclSend or ncclRecv."""
+
+    direction: str  # "send" or "recv"
+    array: Array
+    world_rank: int
 
 
 class Nccl(Staged):
@@ -52,202 +56,172 @@ class Nccl(Staged):
         super().__init__(local_rank)
         from cupy.cuda import nccl
 
-        self._nccl, self._cuda = nccl, self.xp.cuda
+        self._nccl = nccl
+        self._cuda = self.xp.cuda
         self._stream = self._cuda.Stream(non_blocking=True)
-        self._comms: dict[tuple[int, ...], Any] = {}  # by their members
-        self._world: Any = None
-        self._group: list[tuple[Request, list[tuple[str, Array, int]]]] = []
-        self._running: deque[tuple[Any, Any]] = deque()  # (event, the arrays that it frees)
-        self._error: CrashError | None = None
-        self._closed, self._lock = threading.Event(), threading.Lock()
-        watch = self._cuda.Device().id, _patience()
-        self._watchdog = threading.Thread(target=self._watch, args=watch, daemon=True)
-        self._watchdog.start()
+        self._world: Any = None  # NCCL's communicator of all ranks
+        # The sends and receives that have met their partners, and wait to go as one group.
+        self._group: list[tuple[Request, list[Transfer]]] = []
+        self._watchdog = Watchdog(self._cuda, nccl)
 
     def connect(self, world: Link) -> Task[None]:
         """Make the communicator of all ranks, which carries every send and receive."""
         self._world = yield from self._communicator(world)
 
     def _communicator(self, link: Link) -> Task[Any]:
+        """Check the call, and return NCCL's communicator for its ranks, made on first use."""
         yield from link.agree()
-        if link.members not in self._comms:
-            transport, first = link.endpoint.transport, link.members[0]
-            if link.rank == 0:
-                unique = self._nccl.get_unique_id()
-                yield [transport.send(peer, link.tag, unique) for peer in link.members[1:]]
-            else:
-                yield [request := transport.recv(first, link.tag)]
-                unique = bytes(request.take())
-            self._comms[link.members] = self._nccl.NcclCommunicator(link.size, unique, link.rank)
-        return self._comms[link.members]
+        communicators = self._watchdog.communicators
+        if link.members not in communicators:
+            unique_id = yield from self._broadcast_unique_id(link)
+            made = self._nccl.NcclCommunicator(link.size, unique_id, link.rank)
+            communicators[link.members] = made
+        return communicators[link.members]
+
+    def _broadcast_unique_id(self, link: Link) -> Task[bytes]:
+        """NCCL's ranks find each other by an id, which must reach them some other way."""
+        transport = link.endpoint.transport
+        first, *others = link.members
+        if link.rank == 0:
+            unique_id = self._nccl.get_unique_id()
+            yield [transport.send(peer, link.tag, unique_id) for peer in others]
+            return unique_id
+        request = transport.recv(first, link.tag)
+        yield [request]
+        return bytes(request.take())
 
     # Sends and receives
 
     def exchange(
-        self, link: Link, sends: Mapping[int, Array], recvs: Mapping[int, Array]
+        self, link: HostLink, sends: Mapping[int, Array], recvs: Mapping[int, Array]
     ) -> Task[None]:
-        transfers = [("send", x.ravel(), link.members[peer]) for peer, x in sends.items() if x.size]
-        transfers += [("recv", x, link.members[peer]) for peer, x in recvs.items() if x.size]
+        transfers = []
+        for peer, array in sends.items():
+            if array.size:
+                transfers.append(Transfer("send", array.ravel(), link.members[peer]))
+        for peer, buffer in recvs.items():
+            if buffer.size:
+                transfers.append(Transfer("recv", buffer, link.members[peer]))
+
         if link.call.is_collective:
             yield from link.agree()
             self._queue(transfers)
         else:
-            self._group.append((queued := Request(link.members[link.rank]), transfers))
+            queued = Request(peer=link.members[link.rank])  # this rank's `queue_group` ends it
+            self._group.append((queued, transfers))
             yield [queued]
 
-    def joined(self) -> int:
+    def group_size(self) -> int:
+        """How many sends and receives wait for `queue_group`."""
         return len(self._group)
 
     def queue_group(self) -> None:
-        group, self._group = self._group, []
+        group = self._group
+        self._group = []
         self._queue([transfer for _, transfers in group for transfer in transfers])
         for request, _ in group:
             request.done = True
 
-    def _queue(self, transfers: list[tuple[str, Array, int]]) -> None:
-        if transfers:
-            self._nccl.groupStart()
-            for way, x, peer in transfers:
-                call = self._world.send if way == "send" else self._world.recv
-                call(x.data.ptr, x.nbytes, self._nccl.NCCL_UINT8, peer, self._stream.ptr)
-            self._nccl.groupEnd()
+    def _queue(self, transfers: list[Transfer]) -> None:
+        """Transfers in one group run at once, so two ranks can send to each other."""
+        if not transfers:
+            return
+        self._nccl.groupStart()
+        for direction, array, peer in transfers:
+            issue = self._world.send if direction == "send" else self._world.recv
+            issue(array.data.ptr, array.nbytes, self._nccl.NCCL_UINT8, peer, self._stream.ptr)
+        self._nccl.groupEnd()
 
     # NCCL's own collectives. It has none for unequal pieces, and promises nothing about NaN in a
     # maximum, so those cases take the direct algorithm, over sends and receives.
 
     def all_reduce(self, link: Link, x: Array, op: str, out: Array) -> Task[None]:
         if not _summable(x, op):
-            return (yield from direct.all_reduce(link, x, op, out))
-        comm, x = (yield from self._communicator(link)), x.ravel()
-        kind = getattr(self._nccl, SUMMABLE[x.dtype.name])
+            yield from direct.all_reduce(link, x, op, out)
+            return
+        comm = yield from self._communicator(link)
+        x = x.ravel()
+        dtype = getattr(self._nccl, SUMMABLE[x.dtype.name])
         comm.allReduce(
-            x.data.ptr, out.data.ptr, x.size, kind, self._nccl.NCCL_SUM, self._stream.ptr
+            x.data.ptr, out.data.ptr, x.size, dtype, self._nccl.NCCL_SUM, self._stream.ptr
         )
         _count_as_ring(link, 2 * x.nbytes * (link.size - 1) // link.size)
 
     def reduce_scatter(
         self, link: Link, pieces: Sequence[Array], op: str, out: Array
     ) -> Task[None]:
-        if not _summable(out, op) or not _alike(pieces):
-            return (yield from direct.reduce_scatter(link, pieces, op, out))
+        if not _summable(out, op) or not _same_shape(pieces):
+            yield from direct.reduce_scatter(link, pieces, op, out)
+            return
         comm = yield from self._communicator(link)
-        whole = pieces[0] if _adjacent(pieces) else self.xp.concatenate([p.ravel() for p in pieces])
-        kind, total = getattr(self._nccl, SUMMABLE[out.dtype.name]), self._nccl.NCCL_SUM
-        comm.reduceScatter(whole.data.ptr, out.data.ptr, out.size, kind, total, self._stream.ptr)
+        if _end_to_end(pieces):
+            whole = pieces[0]  # NCCL takes only the address, and reads on through the others
+        else:
+            whole = self.xp.concatenate([piece.ravel() for piece in pieces])
+        dtype = getattr(self._nccl, SUMMABLE[out.dtype.name])
+        comm.reduceScatter(
+            whole.data.ptr, out.data.ptr, out.size, dtype, self._nccl.NCCL_SUM, self._stream.ptr
+        )
         _count_as_ring(link, out.nbytes * (link.size - 1))
 
     def all_gather(self, link: Link, pieces: Sequence[Array]) -> Task[None]:
         own = pieces[link.rank]
-        if not own.size or not _alike(pieces):
-            return (yield from direct.all_gather(link, pieces))
-        comm, in_place = (yield from self._communicator(link)), _adjacent(pieces)
+        if not own.size or not _same_shape(pieces):
+            yield from direct.all_gather(link, pieces)
+            return
+        comm = yield from self._communicator(link)
+        in_place = _end_to_end(pieces)
         whole = pieces[0] if in_place else self.xp.empty((link.size, *own.shape), own.dtype)
         comm.allGather(
             own.data.ptr, whole.data.ptr, own.nbytes, self._nccl.NCCL_UINT8, self._stream.ptr
         )
-        for peer in [] if in_place else link.others:
-            pieces[peer][...] = whole[peer]
+        if not in_place:
+            for peer in link.others:
+                pieces[peer][...] = whole[peer]
         _count_as_ring(link, own.nbytes * (link.size - 1))
 
     # Streams
 
     @contextlib.contextmanager
-    def communicating(self) -> Iterator[None]:
-        self._raise_failure()
-        self._stream.wait_event(self._mark())
+    def on_own_stream(self) -> Iterator[None]:
+        """Work in this block goes on NCCL's stream, behind all that the program has queued."""
+        self._watchdog.raise_failure()
+        self._stream.wait_event(self._record_event())
         with self._stream:
             yield
 
-    def finished(self, handle: Handle[Any], inputs: Any) -> None:
+    def end_call(self, arrays: Any) -> Any:
+        """A call has queued all its work. Return the event at which that will have run."""
+        event = self._record_event()
         # CuPy hands freed memory out again on the stream that it came from, whoever still reads it.
-        handle._event = self._mark()
-        with self._lock:
-            self._running.append((handle._event, inputs))
-        self._oldest()
+        self._watchdog.keep_alive(arrays, until=event)
+        return event
 
-    def hand_over(self, handle: Handle[Any]) -> None:
-        if handle._event is not None:
-            self._cuda.get_current_stream().wait_event(handle._event)
+    def order_after(self, event: Any) -> None:
+        """Make what the program queues next wait for `event`. The host does not wait."""
+        self._cuda.get_current_stream().wait_event(event)
 
-    def _mark(self) -> Any:
+    def _record_event(self) -> Any:
         event = self._cuda.Event(disable_timing=True)
         event.record()
         return event
 
-    def _oldest(self) -> Any:
-        """Let go of the calls that the GPU has finished. Return the event of the next, if any."""
-        with self._lock:
-            while self._running and self._running[0][0].done:
-                self._running.popleft()
-            return self._running[0][0] if self._running else None
+    # The end of a run
 
     def is_busy(self) -> bool:
-        self._raise_failure()
-        with self._lock:  # the stream runs its calls in order, so the last speaks for all
-            return bool(self._running) and not self._running[-1][0].done
-
-    # Failures
-
-    def _watch(self, gpu: int, patience: float) -> None:
-        """A failed operation never ends. Aborting it also frees a host that waits for the GPU."""
-        self._cuda.Device(gpu).use()
-        self._error = self._wait_for_failure(patience)
-        self._abort_all()
-
-    def _wait_for_failure(self, patience: float) -> CrashError:
-        watched, since = None, time.monotonic()
-        while not self._closed.wait(WATCH_SECONDS):
-            try:
-                with self._lock:
-                    for comm in list(self._comms.values()):
-                        comm.check_async_error()
-                oldest = self._oldest()
-            except RuntimeError as error:
-                return CrashError(f"NCCL failed: {error}; set NCCL_DEBUG=INFO to see why")
-            if oldest is None or oldest is not watched:
-                watched, since = oldest, time.monotonic()
-            elif time.monotonic() - since > patience:
-                return CrashError(
-                    f"an NCCL operation has not finished in {patience:g} s, so a GPU or a link "
-                    "is probably down; if it is only slow, raise REF3D_NCCL_TIMEOUT"
-                )
-        return CrashError("the rank has ended")
-
-    def _abort_all(self) -> None:
-        """An abort waits for the GPU, where another communicator's kernel may be the stuck one.
-
-        Inside one group, all of them are told to stop before any is waited for.
-        """
-        comms = self._take_communicators()
-        self._nccl.groupStart()
-        for comm in comms:
-            comm.abort()
-        self._nccl.groupEnd()
-
-    def _take_communicators(self) -> list[Any]:
-        """Ending one can block, so that is done outside the lock, by whoever has taken it."""
-        with self._lock:
-            comms = list(self._comms.values())
-            self._comms.clear()
-        return comms
-
-    def _raise_failure(self) -> None:
-        if self._error:
-            raise self._error
+        self._watchdog.raise_failure()
+        return self._watchdog.has_running_calls()
 
     def check(self) -> None:
-        self._raise_failure()
+        self._watchdog.raise_failure()
         super().check()
 
     def close(self, failed: bool) -> None:
-        if not failed:  # or else `destroy` would wait for ranks that never come
-            for comm in reversed(self._take_communicators()):
-                comm.destroy()
-        self._closed.set()  # the watchdog aborts what is left
-        self._watchdog.join(ABORT_SECONDS)
+        self._watchdog.close(failed)
 
 
 def _count_as_ring(link: Link, sent: int) -> None:
+    """NCCL does not say which way the bytes went, so count them as a ring's: to the next rank."""
     link.count({link.others[0]: sent})
 
 
@@ -255,12 +229,12 @@ def _summable(x: Array, op: str) -> bool:
     return x.size > 0 and x.dtype.name in SUMMABLE and direct.REDUCTIONS[op] == "add"
 
 
-def _alike(pieces: Sequence[Array]) -> bool:
+def _same_shape(pieces: Sequence[Array]) -> bool:
     return all(piece.shape == pieces[0].shape for piece in pieces)
 
 
-def _adjacent(pieces: Sequence[Array]) -> bool:
-    """Whether the pieces already lie end to end in one allocation, as NCCL wants them."""
+def _end_to_end(pieces: Sequence[Array]) -> bool:
+    """Whether the pieces already follow each other in one allocation, as NCCL wants them."""
     first = pieces[0]
     return all(
         piece.flags.c_contiguous
@@ -268,11 +242,3 @@ def _adjacent(pieces: Sequence[Array]) -> bool:
         and piece.data.ptr == first.data.ptr + index * first.nbytes
         for index, piece in enumerate(pieces)
     )
-
-
-def _patience() -> float:
-    text = os.environ.get("REF3D_NCCL_TIMEOUT", "600")
-    with contextlib.suppress(ValueError):
-        if float(text) > 0:
-            return float(text)
-    raise UsageError(f"REF3D_NCCL_TIMEOUT must be a positive number of seconds, not {text!r}")

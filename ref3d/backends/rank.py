@@ -15,11 +15,13 @@ import traceback
 from collections.abc import Callable
 from typing import Any, Self
 
+from ref3d.backends.cuda import Staged
 from ref3d.backends.job import Job
 from ref3d.backends.nccl import Nccl
+from ref3d.backends.nccl_order import NcclEndpoint
 from ref3d.backends.streams import ClosedOutputError
-from ref3d.comm.communicator import Communicator
-from ref3d.comm.devices import Device, Staged
+from ref3d.comm.communicator import Communicator, run_collective
+from ref3d.comm.devices import Device
 from ref3d.comm.endpoint import Endpoint
 from ref3d.comm.transport import Transport
 from ref3d.errors import MismatchError, RankError, Ref3dError
@@ -50,7 +52,8 @@ class RankRun:
         try:
             comm = self._connect(transport)
             if job.traced:
-                recorder = comm.endpoint.recorder = Recorder(transport.rank, transport.size)
+                recorder = Recorder(transport.rank, transport.size)
+                comm.endpoint.recorder = recorder
             args = [self._device.adopt(arg) for arg in job.args]
             result = job.fn(comm, *args)
             comm.endpoint.finish()
@@ -61,15 +64,17 @@ class RankRun:
         return result
 
     def _connect(self, transport: Transport) -> Communicator:
-        if self.job.device == "cuda":
-            kind = Nccl if self.job.backend == "nccl" else Staged
-            self._device = kind(self._local_rank)
+        """Choose the rank's device, and make its communicator of all ranks."""
+        everyone = range(transport.size)
         on_one_machine = self.job.backend in ("shm", "threads")
-        endpoint = Endpoint(transport, self._device, on_one_machine)
-        comm = Communicator(endpoint, range(transport.size))
-        if isinstance(self._device, Nccl):
-            comm._collective(comm._call("connect"), self._device.connect).wait()
-        return comm
+        if self.job.backend == "nccl":
+            self._device = nccl = Nccl(self._local_rank)
+            comm = Communicator(NcclEndpoint(transport, nccl, on_one_machine), everyone)
+            run_collective(comm, "connect", nccl.connect)
+            return comm
+        if self.job.device == "cuda":
+            self._device = Staged(self._local_rank)
+        return Communicator(Endpoint(transport, self._device, on_one_machine), everyone)
 
     def wait_for_device(self, pause: Callable[[float], object] = time.sleep) -> None:
         """The result stands only once the queued work has run. Until then, `pause(seconds)`."""
@@ -87,6 +92,7 @@ class RankRun:
 def _blame(rank: int, error: BaseException) -> Ref3dError:
     if isinstance(error, MismatchError | ClosedOutputError):  # no one rank's fault
         return error.with_traceback(None)
+    # The outermost frame is this file's, and would tell the user nothing.
     frames = error.__traceback__.tb_next if error.__traceback__ else None
     text = "".join(traceback.format_exception(type(error), error, frames))
     if isinstance(error, MemoryError) and not isinstance(error, Ref3dError):

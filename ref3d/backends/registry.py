@@ -8,8 +8,8 @@ from importlib import import_module
 from typing import Any
 
 from ref3d.backends import launcher
+from ref3d.backends.cuda import gpu_problem
 from ref3d.backends.job import Job
-from ref3d.comm.devices import gpu_problem
 from ref3d.errors import UnavailableError, UsageError, check_choice
 
 DEVICES = ("cpu", "cuda")
@@ -30,9 +30,8 @@ class Backend:
 
 
 def _module(name: str) -> Any:
-    return import_module(
-        f"ref3d.backends.{name}"
-    )  # only on use, so that `import ref3d` stays quick
+    """A backend's module, imported only on use, so that `import ref3d` stays quick."""
+    return import_module(f"ref3d.backends.{name}")
 
 
 def uses_mpi(backend: str) -> bool:

@@ -15,12 +15,13 @@ from typing import Any
 
 from ref3d.backends import output
 from ref3d.backends.job import Job
+from ref3d.backends.matching import Matcher
 from ref3d.backends.rank import RankRun
 from ref3d.comm.communicator import Communicator
 from ref3d.comm.deadlock import find_deadlock, timed_out
 from ref3d.comm.devices import Device
 from ref3d.comm.endpoint import Endpoint
-from ref3d.comm.transport import SENT, Matcher, Request, Tag, Transport, Wait
+from ref3d.comm.transport import SENT, Request, Tag, Transport, Wait
 from ref3d.errors import Ref3dError, UsageError
 
 WATCH_SECONDS = 0.2

@@ -1,107 +1,184 @@
-"""The textbook collectives, written over `exchange`: a send and a receive at once.
+"""The textbook all-reduces: the ring, the tree and the hierarchical one.
 
 For S bytes on n ranks, an all-reduce sends 2 S (n - 1) / n per rank however it is done. What
-differs is the number of rounds, and which wires carry the bytes (Thakur et al. 2005):
+differs is the number of rounds, and which wires carry the bytes (Thakur, Rabenseifner and Gropp,
+2005, "Optimization of Collective Communication Operations in MPICH"):
 
-    direct         2 (1 if n = 2)    every pair of ranks                 direct.py
+    algorithm      rounds            who talks to whom
+    direct         2 (1 if n = 2)    every pair of ranks; see direct.py
     ring           2 (n - 1)         neighbours only
     tree           2 log2 n          partners at distance n/2, n/4, ...
-    hierarchical   rings in a node, rings across nodes                   few bytes leave a node
+    hierarchical   three rings       mostly ranks of one node
 
-In each, one rank finishes each piece and the others copy it, so all ranks get the same bits.
+All are written with one primitive, `link.exchange(sends, recvs)`, which sends and receives at
+once. Both arguments map a rank to an array. In each algorithm, one rank finishes each piece and
+the others copy it, so all ranks get the same bits.
 """
 
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import Protocol, cast
 
 from ref3d.arrays import Array, namespace
 from ref3d.comm import direct
-from ref3d.comm.direct import reduce
+from ref3d.comm.direct import even_slices, reduce
 from ref3d.comm.link import Link
 from ref3d.comm.transport import Task
 from ref3d.errors import UsageError, check_choice, whole_number
-from ref3d.sharding.placements import consecutive, even_sizes
 
 ALGORITHMS = ("direct", "ring", "tree", "hierarchical")
 
 
 def ring_reduce_scatter(link: Link, pieces: Sequence[Array], op: str, out: Array) -> Task[None]:
-    """Piece r starts at rank r + 1 and goes round to rank r. Each rank adds its own term."""
+    """Piece r starts at rank r + 1 and goes round to rank r. Each rank adds its own term.
+
+    All pieces travel at once, so every wire is busy in every step. With pieces a, b and c, this
+    is the partial sum that each rank holds, and passes to its right:
+
+                 rank 0        rank 1        rank 2
+        start    c0            a1            b2
+        step 0   b2+b0         c0+c1         a1+a2
+        step 1   a1+a2+a0      b2+b0+b1      c0+c1+c2
+    """
     yield from link.agree()
-    n, me = link.size, link.rank
-    running = pieces[(me - 1) % n]
-    for hop in range(2, n + 1):
-        own = pieces[(me - hop) % n]
-        arriving = namespace(out).empty(own.shape, own.dtype)
-        yield from link.exchange({(me + 1) % n: running}, {(me - 1) % n: arriving})
-        reduce([arriving, own], op, arriving)
-        running = arriving
-    out[...] = running
+    left, right = _neighbours(link)
+    partial_sum = pieces[left]
+    for step in range(link.size - 1):
+        own_term = pieces[(left - step - 1) % link.size]
+        received = _buffer_like(own_term)
+        yield from link.exchange(sends={right: partial_sum}, recvs={left: received})
+        reduce([received, own_term], op, out=received)
+        partial_sum = received
+    out[...] = partial_sum
 
 
 def ring_all_gather(link: Link, pieces: Sequence[Array]) -> Task[None]:
-    """Each rank passes on the piece that it has just received, starting with its own."""
-    n, me = link.size, link.rank
-    for hop in range(n - 1):
-        leaving, arriving = pieces[(me - hop) % n], pieces[(me - hop - 1) % n]
-        yield from link.exchange({(me + 1) % n: leaving}, {(me - 1) % n: arriving})
+    """Each rank passes on the piece that it has just received, starting with its own.
+
+    These are the pieces that each rank has:
+
+                 rank 0        rank 1        rank 2
+        start    A . .         . B .         . . C
+        step 0   A . C         A B .         . B C
+        step 1   A B C         A B C         A B C
+    """
+    left, right = _neighbours(link)
+    for step in range(link.size - 1):
+        newest = pieces[(link.rank - step) % link.size]
+        missing = pieces[(left - step) % link.size]
+        yield from link.exchange(sends={right: newest}, recvs={left: missing})
 
 
 def ring_all_reduce(link: Link, x: Array, op: str) -> Task[None]:
-    pieces = [x[piece] for piece in consecutive(even_sizes(x.size, link.size))]
-    yield from ring_reduce_scatter(link, pieces, op, pieces[link.rank])
+    """Reduce the flat `x` in place: one lap to sum the pieces, and one to share the sums."""
+    pieces = [x[piece] for piece in even_slices(x.size, link.size)]  # views, so they write to x
+    yield from ring_reduce_scatter(link, pieces, op, out=pieces[link.rank])
     yield from ring_all_gather(link, pieces)
 
 
+def _neighbours(link: Link) -> tuple[int, int]:
+    left = (link.rank - 1) % link.size
+    right = (link.rank + 1) % link.size
+    return left, right
+
+
 def tree_all_reduce(link: Link, x: Array, op: str) -> Task[None]:
-    """Recursive halving and doubling. Ranks beyond a power of two hand their array to a partner."""
-    power, me = 1 << (link.size.bit_length() - 1), link.rank
-    if me >= power:
-        yield from link.exchange({me - power: x}, {})
-        yield from link.exchange({}, {me - power: x})
+    """Reduce the flat `x` in place, by recursive halving and doubling (Rabenseifner's algorithm).
+
+    That needs a power of two of ranks. Each extra rank hands its array to a partner, sits out,
+    and gets the result back. Of 6 ranks, 4 and 5 are the extras of 0 and 1.
+    """
+    tree_size = 2 ** (link.size.bit_length() - 1)  # the largest power of two that fits
+    if link.rank >= tree_size:
+        partner = link.rank - tree_size
+        yield from link.exchange(sends={partner: x}, recvs={})
+        yield from link.exchange(sends={}, recvs={partner: x})
         return
-    if me + power < link.size:
-        yield from _swap_and_reduce(link, me + power, x[:0], x, op)
-    yield from _halve_and_double(link, x, op, power // 2)
-    if me + power < link.size:
-        yield from link.exchange({me + power: x}, {})
+
+    extra = link.rank + tree_size
+    has_extra = extra < link.size
+    if has_extra:
+        received = _buffer_like(x)
+        yield from link.exchange(sends={}, recvs={extra: received})
+        reduce([x, received], op, out=x)
+    yield from _halve_and_double(link, x, op, distance=tree_size // 2)
+    if has_extra:
+        yield from link.exchange(sends={extra: x}, recvs={})
 
 
 def _halve_and_double(link: Link, x: Array, op: str, distance: int) -> Task[None]:
-    if distance:
-        partner, halves = link.rank ^ distance, [x[: x.size // 2], x[x.size // 2 :]]
-        mine, theirs = halves if link.rank < partner else halves[::-1]
-        yield from _swap_and_reduce(link, partner, theirs, mine, op)
-        yield from _halve_and_double(link, mine, op, distance // 2)
-        yield from link.exchange({partner: mine}, {partner: theirs})
+    """Two partners take half of `x` each, all-reduce it with nearer ranks, and swap the results.
 
+    On 4 ranks:
 
-def _swap_and_reduce(link: Link, partner: int, give: Array, keep: Array, op: str) -> Task[None]:
-    arriving = namespace(keep).empty(keep.shape, keep.dtype)
-    yield from link.exchange({partner: give}, {partner: arriving})
-    reduce([keep, arriving], op, keep)
+        distance 2   0 <-> 2, 1 <-> 3    each has a half, summed over 2 ranks
+        distance 1   0 <-> 1, 2 <-> 3    each has a quarter, summed over all 4
+        distance 1   0 <-> 1, 2 <-> 3    each has a finished half
+        distance 2   0 <-> 2, 1 <-> 3    each has the whole
+    """
+    if distance == 0:
+        return
+    partner = link.rank ^ distance  # the rank whose number differs from ours in this one bit
+    middle = x.size // 2
+    if link.rank < partner:
+        mine, theirs = x[:middle], x[middle:]
+    else:
+        theirs, mine = x[:middle], x[middle:]
+
+    received = _buffer_like(mine)
+    yield from link.exchange(sends={partner: theirs}, recvs={partner: received})
+    reduce([mine, received], op, out=mine)
+    del received  # or every level of the recursion would hold a buffer
+
+    yield from _halve_and_double(link, mine, op, distance // 2)
+    yield from link.exchange(sends={partner: mine}, recvs={partner: theirs})
 
 
 def hierarchical_all_reduce(link: Link, x: Array, op: str, node_size: int) -> Task[None]:
-    """Reduce-scatter in the node, all-reduce each piece across nodes, all-gather in the node.
+    """Reduce the flat `x` in place, with few bytes on the slow network between nodes.
 
-    There are as many pieces as the smallest node has ranks, so that every node has an owner
-    for each.
+    Only the second of three steps leaves a node, and there a rank carries only its own piece:
+
+                  piece a   piece b
+        node 0    rank 0 -- rank 1      1. reduce-scatter along the rows
+                    |         |         2. all-reduce along the columns
+        node 1    rank 2 -- rank 3      3. all-gather along the rows
     """
     nodes: dict[int, list[int]] = {}
     for rank, world_rank in enumerate(link.members):
         nodes.setdefault(world_rank // node_size, []).append(rank)
-    node = link.among(nodes[link.members[link.rank] // node_size])
-    lanes = min(map(len, nodes.values()))
-    sizes = even_sizes(x.size, lanes) + (0,) * (node.size - lanes)
-    pieces = [x[piece] for piece in consecutive(sizes)]
+    own_node = link.members[link.rank] // node_size
+    within_node = link.among(nodes[own_node])
 
-    yield from ring_reduce_scatter(node, pieces, op, pieces[node.rank])
-    if node.rank < lanes:
-        lane = link.among([ranks[node.rank] for ranks in nodes.values()])
-        yield from ring_all_reduce(lane, pieces[node.rank], op)
-    yield from ring_all_gather(node, pieces)
+    # Every node needs an owner for each piece, so the smallest node decides how many there are.
+    # A larger node's other ranks get empty pieces.
+    owners = min(len(ranks) for ranks in nodes.values())
+    pieces = [x[piece] for piece in even_slices(x.size, owners)]
+    pieces += [x[:0]] * (within_node.size - owners)
+    own_piece = pieces[within_node.rank]
+
+    yield from ring_reduce_scatter(within_node, pieces, op, out=own_piece)
+    if within_node.rank < owners:
+        across_nodes = link.among([ranks[within_node.rank] for ranks in nodes.values()])
+        yield from ring_all_reduce(across_nodes, own_piece, op)
+    yield from ring_all_gather(within_node, pieces)
+
+
+def _buffer_like(x: Array) -> Array:
+    """Room to receive an array like `x`. It is contiguous, even where `x` is not."""
+    return namespace(x).empty(x.shape, x.dtype)
+
+
+class Collectives(Protocol):
+    """What direct.py offers, and so does a device that has collectives of its own."""
+
+    def all_reduce(self, link: Link, x: Array, op: str, out: Array) -> Task[None]: ...
+
+    def all_gather(self, link: Link, pieces: Sequence[Array]) -> Task[None]: ...
+
+    def reduce_scatter(
+        self, link: Link, pieces: Sequence[Array], op: str, out: Array
+    ) -> Task[None]: ...
 
 
 @dataclass(frozen=True)
@@ -114,9 +191,11 @@ class Algorithm:
 
     def __post_init__(self) -> None:
         check_choice("algorithm", self.name, ALGORITHMS)
-        if (self.name == "hierarchical") != (self.node_size is not None):
+        needs_node_size = self.name == "hierarchical"
+        has_node_size = self.node_size is not None
+        if needs_node_size != has_node_size:
             raise UsageError("the hierarchical algorithm needs a node size, and no other takes one")
-        if self.node_size is not None:
+        if has_node_size:
             whole_number("the node size", self.node_size, 1)
 
     def __repr__(self) -> str:
@@ -124,31 +203,38 @@ class Algorithm:
 
     def all_reduce(self, link: Link, x: Array, op: str, out: Array) -> Task[None]:
         if self.name == "direct":
-            return (yield from self._fastest(link).all_reduce(link, x, op, out))
+            yield from self._direct(link).all_reduce(link, x, op, out)
+            return
+
         yield from link.agree()
-        out[...] = x
-        if self.node_size:
-            yield from hierarchical_all_reduce(link, out, op, self.node_size)
+        out[...] = x  # the other algorithms work in place
+        if self.name == "ring":
+            yield from ring_all_reduce(link, out, op)
+        elif self.name == "tree":
+            yield from tree_all_reduce(link, out, op)
         else:
-            yield from (ring_all_reduce if self.name == "ring" else tree_all_reduce)(link, out, op)
+            assert self.node_size is not None
+            yield from hierarchical_all_reduce(link, out, op, self.node_size)
 
     def reduce_scatter(self, link: Link, pieces: list[Array], op: str, out: Array) -> Task[None]:
-        function = (
-            ring_reduce_scatter if self.name == "ring" else self._fastest(link).reduce_scatter
-        )
-        return function(link, pieces, op, out)
+        if self.name == "ring":
+            return ring_reduce_scatter(link, pieces, op, out)
+        return self._direct(link).reduce_scatter(link, pieces, op, out)
 
     def all_gather(self, link: Link, pieces: list[Array]) -> Task[None]:
-        return (ring_all_gather if self.name == "ring" else self._fastest(link).all_gather)(
-            link, pieces
-        )
+        if self.name == "ring":
+            return ring_all_gather(link, pieces)
+        return self._direct(link).all_gather(link, pieces)
 
-    def _fastest(self, link: Link) -> Any:
+    def _direct(self, link: Link) -> Collectives:
         """The device's own collectives, if it has any and the arrays are there, or direct.py's."""
         device = link.endpoint.device
-        usable = self.native and device.has_collectives and link.call.on_device and link.size > 1
-        return device if usable else direct
+        if self.native and device.has_collectives and link.call.on_device and link.size > 1:
+            return cast(Collectives, device)
+        return direct
 
 
 DIRECT = Algorithm("direct")
+
+# NCCL adds in an order of its own. This is for sums that must give the same bits in every group.
 IN_RANK_ORDER = Algorithm("direct", native=False)

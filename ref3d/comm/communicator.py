@@ -1,7 +1,19 @@
-"""The calls that ranks make to one another.
+"""The calls that ranks make to one another, under the names that MPI and NCCL give them.
+
+With two ranks, where a and b are the pieces of an array:
+
+    call             rank 0, rank 1 before     rank 0, rank 1 after
+    all_reduce       [a0 b0]   [a1 b1]         [a0+a1 b0+b1]   [a0+a1 b0+b1]
+    reduce_scatter   [a0 b0]   [a1 b1]         [a0+a1]         [b0+b1]
+    all_gather       [a]       [b]             [a b]           [a b]
+    all_to_all       [a0 b0]   [a1 b1]         [a0 a1]         [b0 b1]
+    broadcast        [a b]     None            [a b]           [a b]
+    scatter          [a b]     None            [a]             [b]
+    gather           [a]       [b]             [a b]           None
 
 Calls return their result and leave the input alone, unless given `out=`. A call whose name starts
-with "i" returns a `Handle` at once, as in MPI.
+with "i" returns a `Handle` at once, as in MPI. Each takes the same steps: check the arguments,
+describe them in a `Call`, open a `Link` for its messages, and start a task from operations.py.
 """
 
 import hashlib
@@ -11,16 +23,22 @@ from typing import Any
 
 import numpy as np
 
-from ref3d.arrays import Array, is_half, namespace
-from ref3d.comm import operations
+from ref3d.arrays import Array, namespace
+from ref3d.comm import arguments, operations
 from ref3d.comm.algorithms import DIRECT, Algorithm
 from ref3d.comm.calls import Call, call_site
-from ref3d.comm.direct import REDUCTIONS
 from ref3d.comm.endpoint import CommStats, Endpoint, Handle
 from ref3d.comm.link import Link
+from ref3d.comm.tracing import traced
 from ref3d.comm.transport import T, Task
-from ref3d.errors import UsageError, UsageTypeError, check_choice, whole_number
-from ref3d.sharding.placements import even_sizes, positive_dim
+from ref3d.errors import UsageError, UsageTypeError, whole_number
+from ref3d.sharding.placements import positive_dim
+
+# Calls are counted in series: a group's collectives, its sends to one rank, its receives from one.
+COLLECTIVES = "collective"
+
+# The n-th collective has the tag 3n, the n-th send 3n + 1, and its receiver's answer 3n + 2.
+TAGS_PER_CALL = 3
 
 
 class Communicator:
@@ -34,13 +52,15 @@ class Communicator:
         context: int = 0,
         algorithm: Algorithm = DIRECT,
     ) -> None:
-        self._algorithm = algorithm
-        self.endpoint, self.members, self.name = endpoint, tuple(members), name
-        self._context = context  # keeps this group's messages apart from other groups'
-        self._made: Counter[Any] = Counter()  # calls so far: collectives, and each way per peer
+        self.endpoint = endpoint
+        self.members = tuple(members)  # each rank's number in the world
+        self.name = name
         self.rank = self.members.index(endpoint.transport.rank)
         self.size = len(self.members)
         self.xp = endpoint.device.xp
+        self._algorithm = algorithm
+        self._context = context  # keeps this group's messages apart from other groups'
+        self._calls_made: Counter[Any] = Counter()  # in each series
 
     def __repr__(self) -> str:
         return f"Communicator({self.name}, rank={self.rank}, size={self.size})"
@@ -53,7 +73,7 @@ class Communicator:
 
     def stats(self) -> CommStats:
         """What this rank has communicated so far, in all groups. Subtract two for an interval."""
-        return self.endpoint.stats + CommStats()
+        return self.endpoint.stats + CommStats()  # a copy, which later calls leave alone
 
     def using(self, algorithm: str, *, node_size: int | None = None) -> "Communicator":
         """This group, with its reductions and all-gathers done by another algorithm.
@@ -70,9 +90,12 @@ class Communicator:
         return self.iall_reduce(x, op, out=out).wait()
 
     def iall_reduce(self, x: Array, op: str = "sum", *, out: Array = None) -> Handle[Array]:
-        x = _reducible(x, op)
-        call = self._call("all_reduce", x, op=op)
-        return self._by_algorithm(call, operations.all_reduce, _averageable(x, op), op, out)
+        x = arguments.reducible(x, op)
+        call = self._describe("all_reduce", x, op=op)
+        x = arguments.in_result_dtype(x, op)
+        link = self._link(self._naming_algorithm(call))
+        task = operations.all_reduce(link, self._algorithm, x, op, out)
+        return self._start(link, task, x, out)
 
     def reduce_scatter(
         self,
@@ -95,42 +118,59 @@ class Communicator:
         sizes: Sequence[int] | None = None,
         out: Array = None,
     ) -> Handle[Array]:
-        x = _reducible(x, op)
+        x = arguments.reducible(x, op)
         dim = positive_dim(dim, x.ndim)
-        sizes = self._sizes(x.shape[dim], sizes)
-        call = self._call("reduce_scatter", x, dim=dim, op=op, sizes=sizes)
-        x = _averageable(x, op)
-        return self._by_algorithm(call, operations.reduce_scatter, x, dim, sizes, op, out)
+        sizes = arguments.piece_sizes(x.shape[dim], sizes, self.size)
+        call = self._describe("reduce_scatter", x, dim=dim, op=op, sizes=sizes)
+        x = arguments.in_result_dtype(x, op)
+        link = self._link(self._naming_algorithm(call))
+        task = operations.reduce_scatter(link, self._algorithm, x, dim, sizes, op, out)
+        return self._start(link, task, x, out)
 
     def all_gather(self, x: Array, dim: int = 0, *, out: Array = None) -> Array:
         """All ranks' arrays, concatenated along `dim`, in whose length they may differ."""
         return self.iall_gather(x, dim, out=out).wait()
 
     def iall_gather(self, x: Array, dim: int = 0, *, out: Array = None) -> Handle[Array]:
-        x, dim = _joinable(x, dim)
-        call = self._call("all_gather", x, dim, dim=dim)
-        return self._by_algorithm(call, operations.gather, x, dim, None, out)
+        x = arguments.joinable(x)
+        dim = positive_dim(dim, x.ndim)
+        call = self._describe("all_gather", x, free_dim=dim, dim=dim)
+        link = self._link(self._naming_algorithm(call))
+        task = operations.gather(link, self._algorithm, x, dim, root=None, out=out)
+        return self._start(link, task, x, out)
 
     def gather(self, x: Array, root: int = 0, *, dim: int = 0, out: Array = None) -> Array:
         """As `all_gather`, on `root` alone. The other ranks get None."""
-        (x, dim), root = _joinable(x, dim), self._peer("root", root)
-        call = self._call("gather", x, dim, root=root, dim=dim)
-        return self._collective(call, operations.gather, DIRECT, x, dim, root, out).wait()
+        x = arguments.joinable(x)
+        dim = positive_dim(dim, x.ndim)
+        root = arguments.peer("root", root, self.size)
+        link = self._link(self._describe("gather", x, free_dim=dim, root=root, dim=dim))
+        task = operations.gather(link, DIRECT, x, dim, root, out)
+        return self._start(link, task, x, out).wait()
 
     def broadcast(self, x: Array, root: int = 0, *, out: Array = None) -> Array:
         """The root's array, on every rank. The other ranks' `x` is ignored, and may be None."""
         return self.ibroadcast(x, root, out=out).wait()
 
     def ibroadcast(self, x: Array, root: int = 0, *, out: Array = None) -> Handle[Array]:
-        root = self._peer("root", root)
-        pieces = [_array(x)] * self.size if self.rank == root else []
-        return self._scatter(self._call("broadcast", root=root), pieces, root, out)
+        root = arguments.peer("root", root, self.size)
+        if self.rank == root:
+            x = arguments.array(x)
+            pieces = [x] * self.size
+        else:
+            x = None
+            pieces = []
+        link = self._link(self._describe_scatter("broadcast", pieces, root))
+        task = operations.scatter(link, pieces, root, out)
+        return self._start(link, task, x, out)
 
     def scatter(self, x: Array, root: int = 0, *, dim: int = 0, out: Array = None) -> Array:
         """This rank's piece of the root's `x`: a list of arrays, or one to cut along `dim`."""
-        root = self._peer("root", root)
-        pieces = self._pieces(x, dim) if self.rank == root else []
-        return self._scatter(self._call("scatter", root=root), pieces, root, out).wait()
+        root = arguments.peer("root", root, self.size)
+        pieces = arguments.pieces(x, dim, self.size) if self.rank == root else []
+        link = self._link(self._describe_scatter("scatter", pieces, root))
+        task = operations.scatter(link, pieces, root, out)
+        return self._start(link, task, pieces, out).wait()
 
     def all_to_all(
         self, x: Array, split_dim: int = 0, concat_dim: int = 0, *, out: Array = None
@@ -140,21 +180,29 @@ class Communicator:
         A list of arrays gives a list. One array is cut along `split_dim`, and the pieces that
         arrive are joined along `concat_dim`.
         """
-        pieces = self._pieces(x, split_dim)
-        own = tuple(piece.shape for piece in pieces)
+        pieces = arguments.pieces(x, split_dim, self.size)
         if isinstance(x, list | tuple):
             if out is not None or split_dim or concat_dim:
                 raise UsageError("all_to_all of a list takes no dims and no out; pass one array")
-            call = self._call("all_to_all", pieces[0])._replace(shape=None, own=own)
-            return self._collective(call, operations.all_to_all, pieces).wait()
-        split, concat = positive_dim(split_dim, x.ndim), positive_dim(concat_dim, x.ndim)
-        call = self._call("all_to_all", x, concat, split_dim=split, concat_dim=concat)
-        received = self._collective(call._replace(own=own), operations.all_to_all, pieces).wait()
-        return operations.concatenate(received, concat, out)
+            # Nothing joins these pieces, so the ranks need agree only on the dtype.
+            call = self._describe("all_to_all", pieces[0])._replace(shape=None)
+            return self._all_to_all(call, pieces)
+
+        split_dim = positive_dim(split_dim, x.ndim)
+        concat_dim = positive_dim(concat_dim, x.ndim)
+        call = self._describe(
+            "all_to_all", x, free_dim=concat_dim, split_dim=split_dim, concat_dim=concat_dim
+        )
+        return operations.concatenate(self._all_to_all(call, pieces), concat_dim, out)
+
+    def _all_to_all(self, call: Call, pieces: list[Array]) -> list[Array]:
+        shapes = tuple(piece.shape for piece in pieces)
+        link = self._link(call._replace(own=shapes))
+        return self._start(link, operations.all_to_all(link, pieces), pieces).wait()
 
     def barrier(self) -> None:
         """Wait until every rank of the group has come this far."""
-        self._collective(self._call("barrier")._replace(on_device=False), Link.agree).wait()
+        self.share("barrier", None)  # to have every rank's header is to know that all are here
 
     # Between two ranks
 
@@ -174,8 +222,11 @@ class Communicator:
 
     def sendrecv(self, x: Array, dst: int, src: int, *, out: Array = None) -> Array:
         """Send to `dst` while receiving from `src`."""
-        x, _ = _array(x), self._peer("src", src)
-        sending = self.isend(x if out is None else x.copy(), dst)  # `out` may overlap `x`
+        x = arguments.array(x)
+        src = arguments.peer("src", src, self.size)  # now, so that a bad one starts no send
+        if out is not None:
+            x = x.copy()  # `out` may overlap `x`, and be written while `x` is still leaving
+        sending = self.isend(x, dst)
         received = self.recv(src, out=out)
         sending.wait()
         return received
@@ -184,150 +235,109 @@ class Communicator:
 
     def split(self, color: int | None, key: int = 0) -> "Communicator | None":
         """Group the ranks that give one `color`, ordered by `key`. With None, join no group."""
-        color = None if color is None else whole_number("color", color)
-        everyone = self.share("split", (color, whole_number("key", key)))
+        if color is not None:
+            color = whole_number("color", color)
+        key = whole_number("key", key)
+        colors, keys = zip(*self.share("split", (color, key)))
         if color is None:
             return None
-        keyed = sorted((key, rank) for rank, (same, key) in enumerate(everyone) if same == color)
-        ranks = [rank for _, rank in keyed]
+        ranks = [rank for rank in range(self.size) if colors[rank] == color]
+        ranks.sort(key=lambda rank: keys[rank])  # ranks with equal keys keep their order
         name = f"group {[self.members[rank] for rank in ranks]}"
-        return self.subgroup(ranks, name, self._made["collective"])
+        return self.subgroup(ranks, name, salt=self.collectives_made)
 
-    # The rest serves ref3d's own layers above this one.
+    # For ref3d's own packages
 
     @property
     def collectives_made(self) -> int:
-        return self._made["collective"]
+        """The same number on every rank of the group, and a new one after each collective."""
+        return self._calls_made[COLLECTIVES]
 
     def with_algorithm(self, algorithm: Algorithm) -> "Communicator":
-        twin = object.__new__(Communicator)
-        vars(twin).update(vars(self), _algorithm=algorithm)
+        twin = Communicator(self.endpoint, self.members, self.name, self._context, algorithm)
+        twin._calls_made = self._calls_made  # one group, so one count of its calls
         return twin
 
     def subgroup(self, ranks: Sequence[int], name: str, salt: Any) -> "Communicator":
-        """A group of some of these ranks. They all derive one context, with no message."""
-        seed = repr((self._context, tuple(ranks), name, salt)).encode()
-        context = int.from_bytes(hashlib.blake2b(seed, digest_size=8).digest()) >> 1
+        """A group of some of these ranks. `salt` tells apart groups that are otherwise alike."""
+        # Every member hashes the same values, so all get one context without any message.
+        identity = repr((self._context, tuple(ranks), name, salt)).encode()
+        digest = hashlib.blake2b(identity, digest_size=8).digest()
+        context = int.from_bytes(digest) >> 1  # a tag is a signed 64-bit number
         members = [self.members[rank] for rank in ranks]
         return Communicator(self.endpoint, members, name, context, self._algorithm)
 
     def share(self, name: str, own: Any, /, **agreed: Any) -> list[Any]:
-        """Every rank's small, hashable `own`, in the headers alone."""
-        call = self._call(name)._replace(on_device=False, own=own, options=tuple(agreed.items()))
-        return [each.own for each in self._collective(call, Link.agree).wait()]
+        """Every rank's small, hashable `own`, in the headers alone. `agreed` must match."""
+        options = tuple(agreed.items())
+        link = self._link(Call(name, self.name, call_site(), options, on_device=False, own=own))
+        calls = self._start(link, link.agree()).wait()
+        return [call.own for call in calls]
 
     def isend_with_note(self, x: Array, dst: int, note: Any) -> Handle[None]:
-        x, dst = _array(x), self._peer("dst", dst)
-        link = self._link(self._call("send", x, dst=dst), ("to", dst))
-        task = link.traced(operations.send(link, x, dst, note), x, dst)
-        return self.endpoint.start(link.call, task, x)
+        """`isend`, with any small value that can be pickled in its header."""
+        x = arguments.array(x)
+        dst = arguments.peer("dst", dst, self.size)
+        link = self._link(self._describe("send", x, dst=dst), series=("to", dst))
+        return self._start(link, operations.send(link, x, dst, note), x)
 
     def irecv_with_note(self, src: int, out: Array, unpack: Callable[[Array, Any], T]) -> Handle[T]:
-        src = self._peer("src", src)
-        link = self._link(self._call("recv", src=src), ("from", src))
+        """`irecv`, whose result is `unpack(array, note)`."""
+        src = arguments.peer("src", src, self.size)
+        link = self._link(self._describe("recv", src=src), series=("from", src))
 
-        def task() -> Task[T]:
-            return unpack(*(yield from operations.recv(link, src, out)))
+        def receive_and_unpack() -> Task[T]:
+            array, note = yield from operations.recv(link, src, out)
+            return unpack(array, note)
 
-        return self.endpoint.start(link.call, link.traced(task(), None, src), out)
+        return self._start(link, receive_and_unpack(), out=out)
 
-    def _call(self, name: str, x: Array = None, free: int | None = None, /, **options: Any) -> Call:
-        about = name, self.name, call_site(), tuple(options.items())
+    # The steps of every call
+
+    def _describe(
+        self, name: str, x: Array = None, free_dim: int | None = None, **options: Any
+    ) -> Call:
+        """What this rank tells the others of its call. `options` must be the same on all."""
+        site = call_site()
+        pairs = tuple(options.items())
         if x is None:
-            return Call(*about)
-        return Call(*about, x.dtype, x.shape, free, on_device=not isinstance(x, np.ndarray))
+            return Call(name, self.name, site, pairs)
+        on_device = not isinstance(x, np.ndarray)
+        return Call(name, self.name, site, pairs, x.dtype, x.shape, free_dim, on_device)
 
-    def _link(self, call: Call, series: Any) -> Link:
-        """The n-th call of a series here meets the n-th there, whatever happens in between.
+    def _describe_scatter(self, name: str, pieces: list[Array], root: int) -> Call:
+        call = self._describe(name, root=root)
+        if self.rank != root:
+            return call
+        shapes = tuple(piece.shape for piece in pieces)
+        on_device = namespace(pieces[0]) is not np
+        return call._replace(own=operations.RootPieces(pieces[0].dtype, shapes, on_device))
 
-        Each n has three tags: a collective's, a send's, and that of the receiver's answer.
-        """
-        number = 3 * self._made[series] + (series != "collective")
-        self._made[series] += 1
+    def _naming_algorithm(self, call: Call) -> Call:
+        """Ranks that chose different algorithms must get a mismatch. The default goes unsaid."""
+        if self._algorithm is DIRECT or self._algorithm == DIRECT:  # `is` is the quick test
+            return call
+        return call._replace(options=(*call.options, ("algorithm", self._algorithm)))
+
+    def _link(self, call: Call, series: Any = COLLECTIVES) -> Link:
+        """The n-th call of a series here meets the n-th there, whatever happens in between."""
+        number = TAGS_PER_CALL * self._calls_made[series]
+        if series != COLLECTIVES:
+            number += 1
+        self._calls_made[series] += 1
         if self.size > 1:
             self.endpoint.stats.calls[call.name, self.name] += 1
         return Link(self.endpoint, self.members, self.rank, (self._context, number), call)
 
-    def _collective(self, call: Call, operation: Callable[..., Task[T]], *args: Any) -> Handle[T]:
-        link = self._link(call, "collective")
-        task = operation(link, *args)
-        if self.endpoint.recorder:
-            task = link.traced(task, _input_of(call, args))
-        return self.endpoint.start(call, task, args)
-
-    def _by_algorithm(self, call: Call, operation: Callable[..., Task[T]], *args: Any) -> Handle[T]:
-        if self._algorithm is not DIRECT and self._algorithm != DIRECT:
-            call = call._replace(options=(*call.options, ("algorithm", self._algorithm)))
-        return self._collective(call, operation, self._algorithm, *args)
-
-    def _scatter(self, call: Call, pieces: list[Array], root: int, out: Array) -> Handle[Array]:
-        shapes = tuple(piece.shape for piece in pieces)
-        own = (pieces[0].dtype, shapes, namespace(pieces[0]) is not np) if pieces else None
-        return self._collective(call._replace(own=own), operations.scatter, pieces, root, out)
-
-    def _peer(self, name: str, rank: int) -> int:
-        if not 0 <= whole_number(name, rank) < self.size:
-            raise UsageError(f"{name}={rank} is not a rank of this group; use 0 to {self.size - 1}")
-        return int(rank)
-
-    def _sizes(self, length: int, sizes: Sequence[int] | None) -> tuple[int, ...]:
-        if sizes is None:
-            return even_sizes(length, self.size)
-        sizes = tuple(whole_number("a piece's size", size, 0) for size in sizes)
-        if len(sizes) != self.size or sum(sizes) != length:
-            raise UsageError(f"sizes must be {self.size} lengths that sum to {length}, not {sizes}")
-        return sizes
-
-    def _pieces(self, x: Array, dim: int) -> list[Array]:
-        if not isinstance(x, list | tuple):
-            x = _array(x)
-            dim = positive_dim(dim, x.ndim)
-            return operations.cut(x, dim, even_sizes(x.shape[dim], self.size))
-        pieces = [_array(piece) for piece in x]
-        if len(pieces) != self.size or len({(type(piece), piece.dtype) for piece in pieces}) > 1:
-            raise UsageError(
-                f"a list of pieces needs {self.size} arrays of one dtype, one per rank; "
-                f"this has {[str(piece.dtype) for piece in pieces]}"
-            )
-        return pieces
+    def _start(self, link: Link, task: Task[T], x: Any = None, out: Array = None) -> Handle[T]:
+        """Start a task that reads `x`, an array or a list of them, and writes to `out`."""
+        recorder = self.endpoint.recorder
+        if recorder:
+            task = traced(recorder, link, task, x)
+        return self.endpoint.start(link.call, task, (x, out))
 
 
-def _input_of(call: Call, args: tuple[Any, ...]) -> Array:
-    """The array that a trace shows as going in. It is an operation's first, if there is one."""
-    if call.name == "broadcast":
-        return next(iter(args[0]), None)
-    return next((arg for arg in args[:2] if hasattr(arg, "nbytes")), None)
-
-
-def _array(x: Array) -> Array:
-    try:
-        array = namespace(x).asarray(x)
-    except ValueError as error:
-        raise UsageError(f"ranks exchange arrays, and this is none: {error}") from None
-    if array.dtype.hasobject:
-        raise UsageTypeError(
-            f"ranks exchange arrays of plain values, not {type(x).__name__} of Python objects; "
-            "convert it with np.asarray(x, dtype)"
-        )
-    return array
-
-
-def _joinable(x: Array, dim: int) -> tuple[Array, int]:
-    """A scalar joins the others as a piece of length 1."""
-    x = _array(x)
-    return x if x.ndim else x.reshape(1), positive_dim(dim, x.ndim or 1)
-
-
-def _reducible(x: Array, op: str) -> Array:
-    if type(x) is np.ndarray and x.dtype.kind == "f" and op == "sum":  # nearly every call
-        return x
-    check_choice("op", op, REDUCTIONS)
-    x = _array(x)
-    if x.dtype.kind not in "biufc" and not is_half(x.dtype):
-        raise UsageTypeError(f"cannot take the {op} of {x.dtype} values; reduce numbers instead")
-    return x
-
-
-def _averageable(x: Array, op: str) -> Array:
-    """As in `np.mean`, whole numbers average to float64."""
-    return x.astype(np.float64) if op == "avg" and x.dtype.kind in "biu" else x
+def run_collective(comm: Communicator, name: str, operation: Callable[[Link], Task[T]]) -> T:
+    """Run a backend's own collective, such as the one in which NCCL's ranks first meet."""
+    link = comm._link(comm._describe(name))
+    return comm._start(link, operation(link)).wait()

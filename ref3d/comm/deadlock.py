@@ -1,8 +1,21 @@
-"""Deadlock, told from what ranks wait for rather than from how long they have waited."""
+"""Deadlock, told from what ranks wait for rather than from how long they have waited.
+
+A rank that goes to sleep says which peers each of its calls is waiting for. That makes a
+wait-for graph, in which an arrow reads "waits for":
+
+    0 -> 1 -> 2 (running)     no deadlock: 2 may yet wake 1, and then 1 may wake 0
+    0 -> 1 -> 0               deadlock: a cycle
+    0 -> 1 (has returned)     deadlock: 1 will never send again
+
+The search is graph reduction (Holt, 1972, "Some Deadlock Properties of Computer Systems"): strike
+out every rank that may still go on, and see who is left. Each backend collects the graph in its
+own way, and brings it here.
+"""
 
 from collections.abc import Collection, Mapping
 
-from ref3d.comm.calls import decode, format_site, rank_table
+from ref3d.comm.calls import decode
+from ref3d.comm.reports import call_and_site, rank_table
 from ref3d.comm.transport import Wait
 from ref3d.errors import DeadlockError, LaunchTimeoutError
 from ref3d.sharding.drawing import format_ranks
@@ -13,49 +26,65 @@ def find_deadlock(
 ) -> DeadlockError | None:
     """The error for the ranks that can never wake, if there are any.
 
-    Suspect every sleeper. Then clear each that has a call whose peers could all still act. A
-    rank that is running, however slowly, is never a suspect, and so clears all who wait for it.
+    `asleep` has each sleeping rank's unfinished calls, beginning with the one that it waits in.
     """
+    # Suspect every sleeper. A rank that is running, however slowly, is never a suspect.
     stuck = set(asleep)
-    while cleared := {
-        rank
-        for rank in stuck
-        for wait in asleep[rank]
-        if not any(peer in stuck or peer in returned for peer in wait.peers)
-    }:
-        stuck -= cleared
+    while True:
+        silent = stuck.union(returned)
+        cleared = {rank for rank in stuck if _may_wake(asleep[rank], silent)}
+        if not cleared:
+            break
+        stuck -= cleared  # which may clear those that wait for them, in the next round
+
     if not stuck:
         return None
-    rows = {rank: _describe(asleep[rank][0]) for rank in stuck}
-    awaited = {peer for rank in stuck for peer in asleep[rank][0].peers}
-    gone = dict.fromkeys(awaited.intersection(returned), "has already returned")
-    advice = (
-        "Every rank of a group must make each collective call, and every send needs its recv."
-        if gone
-        else "Call collectives in one order on all ranks. A send blocks until its recv, so use "
-        "sendrecv or isend where ranks send to each other."
-    )
-    return DeadlockError(
-        f"deadlock: these ranks can never go on.\n{rank_table(rows | gone)}\n{advice}"
-    )
+    return _deadlock_error({rank: asleep[rank][0] for rank in stuck}, returned)
+
+
+def _may_wake(waits: list[Wait], silent: set[int]) -> bool:
+    """A call needs all of its peers, but any one call that goes on wakes the rank."""
+    return any(silent.isdisjoint(wait.peers) for wait in waits)
+
+
+def _deadlock_error(stuck: Mapping[int, Wait], returned: Collection[int]) -> DeadlockError:
+    rows = {rank: _describe(wait) for rank, wait in stuck.items()}
+    awaited = {peer for wait in stuck.values() for peer in wait.peers}
+    gone = awaited.intersection(returned)
+    for rank in gone:
+        rows[rank] = "has already returned"
+
+    if gone:
+        advice = (
+            "Every rank of a group must make each collective call, and every send needs its recv."
+        )
+    else:
+        advice = (
+            "Call collectives in one order on all ranks. A send blocks until its recv, so use "
+            "sendrecv or isend where ranks send to each other."
+        )
+    return DeadlockError(f"deadlock: these ranks can never go on.\n{rank_table(rows)}\n{advice}")
 
 
 def timed_out(
     seconds: float, size: int, asleep: Mapping[int, list[Wait]], returned: Collection[int]
 ) -> LaunchTimeoutError:
+    """The error for a run that has no deadlock, but has taken longer than the user allows."""
+    unfinished = [rank for rank in range(size) if rank not in returned]
     return LaunchTimeoutError(
         f"timeout: the ranks did not finish within {seconds:g} s.\n"
-        f"{whereabouts([rank for rank in range(size) if rank not in returned], asleep)}\n"
+        f"{whereabouts(unfinished, asleep)}\n"
         "If they are only slow, give launch a longer timeout, or None."
     )
 
 
 def whereabouts(ranks: Collection[int], asleep: Mapping[int, list[Wait]]) -> str:
-    return rank_table(
-        {r: _describe(asleep[r][0]) if r in asleep else "is still running" for r in ranks}
-    )
+    """A table of what each of these ranks is doing."""
+    rows = {}
+    for rank in ranks:
+        rows[rank] = _describe(asleep[rank][0]) if rank in asleep else "is still running"
+    return rank_table(rows)
 
 
 def _describe(wait: Wait) -> str:
-    call = decode(wait.header)
-    return f"waits for {format_ranks(wait.peers)} in {call}\nat {format_site(call.site)}"
+    return f"waits for {format_ranks(wait.peers)} in {call_and_site(decode(wait.header))}"

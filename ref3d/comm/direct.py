@@ -1,12 +1,17 @@
 """The direct collectives: every piece goes straight to the rank that needs it.
 
-All-reduce is a reduce-scatter and then an all-gather. Rank r sums piece r, and only rank r does,
-so every rank ends with the same bits:
+An all-reduce is a reduce-scatter and then an all-gather (Thakur, Rabenseifner and Gropp, 2005).
+Each rank cuts its array into one piece per rank, here a and b:
 
+             start       reduce-scatter       all-gather
     rank 0   a0 b0        a0+a1   .          a0+a1  b0+b1
     rank 1   a1 b1   ->     .   b0+b1   ->   a0+a1  b0+b1
 
-Each function takes one array per rank of the link, and fills contiguous buffers.
+Rank r sums piece r, and the others copy that sum. Floating-point addition depends on its order,
+so it matters that each sum is taken only once: every rank ends with the same bits.
+
+Every rank runs the same function. Read `yield from` as "wait for": it lets the rank's other calls
+go on in the meantime (see endpoint.py). Results are written into contiguous buffers.
 """
 
 import functools
@@ -17,6 +22,7 @@ from ref3d.comm.link import Link
 from ref3d.comm.transport import Task
 from ref3d.sharding.placements import consecutive, even_sizes
 
+# The ufunc of each op. An average travels as a sum, which operations.py divides.
 REDUCTIONS = {"sum": "add", "avg": "add", "max": "maximum", "min": "minimum"}
 
 # A long reduction goes in blocks, of which a rank receives this much in all. They then fit in its
@@ -24,74 +30,98 @@ REDUCTIONS = {"sum": "add", "avg": "add", "max": "maximum", "min": "minimum"}
 BLOCK_BYTES = 1024 * 1024
 
 
-def reduce(terms: Sequence[Array], op: str, out: Array) -> None:
-    """Combine `terms` in order, in at least 32 bits. `out` may be one of them."""
-    combine = getattr(namespace(out), REDUCTIONS[op])
-    if len(terms) == 1 or is_half(out.dtype):
-        out[...] = functools.reduce(combine, map(widen, terms))
-        return
-    total = terms[0]
-    for term in terms[1:-1]:
-        total = combine(total, term, out=None if total is terms[0] else total)
-    combine(total, terms[-1], out=out)
-
-
 def all_to_all(link: Link, pieces: Sequence[Array], buffers: Sequence[Array]) -> Task[None]:
     """Send `pieces[r]` to rank r, and receive `buffers[r]` from it. Own entries are not used."""
-    others = link.others
-    yield from link.exchange({r: pieces[r] for r in others}, {r: buffers[r] for r in others})
+    sends = {peer: pieces[peer] for peer in link.others}
+    recvs = {peer: buffers[peer] for peer in link.others}
+    yield from link.exchange(sends, recvs)
 
 
 def all_gather(link: Link, pieces: Sequence[Array]) -> Task[None]:
     """Every rank starts with its own piece filled in, and ends with all of them."""
-    yield from all_to_all(link, [pieces[link.rank]] * link.size, pieces)
+    own = pieces[link.rank]
+    yield from all_to_all(link, [own] * link.size, buffers=pieces)
 
 
 def reduce_scatter(link: Link, pieces: Sequence[Array], op: str, out: Array) -> Task[None]:
     """Rank r's `out` becomes the reduction of every rank's `pieces[r]`, taken in rank order."""
-    pieces, out = [piece.ravel() for piece in pieces], out.ravel()
-    for block in _blocks(link, max(pieces, key=len), 1):
-        reduce((yield from link.borrow([piece[block] for piece in pieces])), op, out[block])
+    pieces = [piece.ravel() for piece in pieces]
+    out = out.ravel()
+    # All ranks must take as many rounds, so a rank with a short piece goes on with empty blocks.
+    longest = max(pieces, key=len)
+    for block in _blocks(link, longest, pieces_per_block=1):
+        terms = yield from link.swap_pieces([piece[block] for piece in pieces])
+        reduce(terms, op, out[block])
 
 
 def all_reduce(link: Link, x: Array, op: str, out: Array) -> Task[None]:
     """Reduce the flat array `x` into `out`, which may be `x` itself."""
-    if link.size <= 2:  # two ranks can swap whole arrays: as many bytes, in one round
-        for block in _blocks(link, x, 1):
-            reduce((yield from link.borrow([x[block]] * link.size)), op, out[block])
+    if link.size <= 2:
+        # Two ranks can swap whole arrays: as many bytes, in one round rather than two. Both add
+        # the terms in rank order, so they still get the same bits.
+        for block in _blocks(link, x, pieces_per_block=1):
+            terms = yield from link.swap_pieces([x[block]] * link.size)
+            reduce(terms, op, out[block])
         return
-    for block in _blocks(link, x, link.size):
-        source, result = x[block], out[block]
-        cuts = _cuts(len(source), link.size)
-        results = [result[cut] for cut in cuts]
-        reduce((yield from link.borrow([source[cut] for cut in cuts])), op, results[link.rank])
+
+    for block in _blocks(link, x, pieces_per_block=link.size):
+        x_block = x[block]
+        out_block = out[block]
+        slices = even_slices(len(x_block), link.size)
+        pieces = [x_block[piece] for piece in slices]
+        results = [out_block[piece] for piece in slices]
+
+        terms = yield from link.swap_pieces(pieces)  # the reduce-scatter
+        reduce(terms, op, results[link.rank])
         yield from all_gather(link, results)
 
 
-def _blocks(link: Link, x: Array, pieces: int) -> Sequence[slice]:
-    """Cut the flat `x` into one or more blocks, each of this many pieces. A GPU takes it whole."""
-    length = max(1, BLOCK_BYTES // x.itemsize // max(1, link.size - 1)) * pieces
-    if len(x) <= length or link.call.on_device:
-        return (slice(None),)
-    return [slice(start, start + length) for start in range(0, len(x), length)]
+def reduce(terms: Sequence[Array], op: str, out: Array) -> None:
+    """Combine `terms` from left to right, on this rank alone. `out` may be one of them."""
+    combine = getattr(namespace(out), REDUCTIONS[op])
+    if len(terms) == 1 or is_half(out.dtype):
+        # In float16, 2048 + 1 is 2048. So add in float32, and round only once, at the end.
+        out[...] = functools.reduce(combine, [widen(term) for term in terms])
+    elif len(terms) == 2:
+        combine(terms[0], terms[1], out=out)
+    else:
+        # `out` may be a term that is still to be read, so only the last step writes there.
+        total = combine(terms[0], terms[1])
+        for term in terms[2:-1]:
+            combine(total, term, out=total)
+        combine(total, terms[-1], out=out)
 
 
 @functools.lru_cache(maxsize=1024)
-def _cuts(length: int, ranks: int) -> list[slice]:
+def even_slices(length: int, ranks: int) -> list[slice]:
+    """Each rank's piece of a flat array, as `np.array_split` cuts it."""
     return consecutive(even_sizes(length, ranks))
 
 
-# The bytes that one rank sends in each, for the planner. `own` is the size of its piece.
+def _blocks(link: Link, x: Array, pieces_per_block: int) -> Sequence[slice]:
+    """Cut the flat `x` into blocks. Even an empty `x` has one, in which its call is checked."""
+    senders = max(1, link.size - 1)
+    piece_length = max(1, BLOCK_BYTES // x.itemsize // senders)
+    block_length = piece_length * pieces_per_block
+    if len(x) <= block_length or link.call.on_device:  # a GPU is fastest on one long array
+        return (slice(None),)
+    return [slice(start, start + block_length) for start in range(0, len(x), block_length)]
+
+
+# The bytes that one rank sends in each collective, for the planner. `own` is its piece's bytes.
 
 
 def all_gather_bytes(own: int, ranks: int) -> int:
+    """Its own piece, to each of the others."""
     return own * (ranks - 1)
 
 
 def reduce_scatter_bytes(whole: int, own: int) -> int:
+    """Every piece but its own."""
     return whole - own
 
 
 def all_reduce_bytes(count: int, itemsize: int, ranks: int, rank: int) -> int:
+    whole = count * itemsize
     own = even_sizes(count, ranks)[rank] * itemsize
-    return reduce_scatter_bytes(count * itemsize, own) + all_gather_bytes(own, ranks)
+    return reduce_scatter_bytes(whole, own) + all_gather_bytes(own, ranks)

@@ -1,8 +1,16 @@
-"""A rank's calls in progress.
+"""A rank's calls in progress, and the loop that advances them.
 
-Each call is a generator that yields whenever it must wait. A blocking call is a non-blocking one
-followed by `wait`. There is no progress thread: as in most MPI libraries, all of a rank's calls
-advance whenever it is inside any of them.
+Each call is a generator, a `Task`, which yields the messages that it needs whenever it must wait.
+So one thread can have many calls under way, and a blocking call is only a non-blocking one that
+is followed by `wait`:
+
+    start   run the task up to its first yield
+    wait    until the task has returned:
+                sleep until the transport has news
+                resume every task whose messages have all arrived
+
+There is no progress thread. As in most MPI libraries, all of a rank's calls advance whenever it is
+inside any of them, and none does while it computes.
 """
 
 from collections import Counter
@@ -27,40 +35,51 @@ class CommStats:
     waiting_seconds: float = 0.0  # idle until another rank acts
 
     def __add__(self, other: "CommStats") -> "CommStats":
-        return CommStats(*(mine + vars(other)[name] for name, mine in vars(self).items()))
+        return CommStats(
+            self.calls + other.calls,
+            self.bytes_sent + other.bytes_sent,
+            self.communication_seconds + other.communication_seconds,
+            self.waiting_seconds + other.waiting_seconds,
+        )
 
     def __sub__(self, other: "CommStats") -> "CommStats":
-        return CommStats(*(mine - vars(other)[name] for name, mine in vars(self).items()))
+        return CommStats(
+            self.calls - other.calls,
+            self.bytes_sent - other.bytes_sent,
+            self.communication_seconds - other.communication_seconds,
+            self.waiting_seconds - other.waiting_seconds,
+        )
 
 
 class Handle(Generic[T]):
     """A call that has started. Leave its arrays alone until `wait` has returned."""
 
-    def __init__(self, endpoint: "Endpoint", call: Call, task: Task[T], inputs: Any) -> None:
-        self.endpoint, self._call, self._task, self._inputs = endpoint, call, task, inputs
-        self._needs: list[Request] = []
-        self._finished = False
+    def __init__(self, endpoint: "Endpoint", call: Call, task: Task[T]) -> None:
+        self.endpoint = endpoint
+        self.call = call
+        self.finished = False
+        self._task = task
+        self._needs: list[Request] = []  # what the task has last yielded
         self._result: Any = None
         self._error: Exception | None = None
-        self._event: Any = None  # on a GPU, the point at which the result is there
 
     def wait(self) -> T:
         """Block until the call has finished, and return its result."""
-        if not self._finished:
+        if not self.finished:
             self.endpoint.wait(self)
         if self._error:
             raise self._error
-        self.endpoint.device.hand_over(self)
         return self._result
 
     def done(self) -> bool:
         """Whether `wait` would return at once."""
-        if not self._finished:
+        if not self.finished:
             self.endpoint.transport.pause()
-            self.endpoint.progress(flush=True)
-        return self._finished
+            self.endpoint.progress()
+        return self.finished
 
-    def _advance(self) -> None:
+    def advance(self) -> None:
+        """For the endpoint: run the task until it ends, or needs a message that is not yet here."""
         needs = self._needs
         try:
             while True:
@@ -68,90 +87,82 @@ class Handle(Generic[T]):
                     needs.pop()
                 if needs:
                     return
-                needs = self._needs = next(self._task)[:]
-        except StopIteration as stop:
-            self._finished, self._result = True, stop.value
-            self.endpoint.device.finished(self, self._inputs)
-            self._inputs = None
+                needs.extend(next(self._task))
+        except StopIteration as stop:  # how a generator returns
+            self.finished = True
+            self._result = stop.value
         except Exception as error:
-            self._finished, self._error = True, error
+            # The rank may be inside another call just now. It fails there, and again in our `wait`.
+            self.finished = True
+            self._error = error
             raise
+
+    def _awaited_peers(self) -> tuple[int, ...]:
+        return tuple({request.peer for request in self._needs if not request.done})
 
 
 class Endpoint:
     """What all of one rank's communicators share."""
 
     def __init__(self, transport: Transport, device: Device, on_one_machine: bool) -> None:
-        self.transport, self.device, self.on_one_machine = transport, device, on_one_machine
+        self.transport = transport
+        self.device = device
+        self.on_one_machine = on_one_machine
         self.stats = CommStats()
         self.recorder: Recorder | None = None
-        self._pending: list[Handle[Any]] = []
+        self.pending: list[Handle[Any]] = []  # the unfinished calls, oldest first
 
-    def start(self, call: Call, task: Task[T], inputs: Any = None) -> Handle[T]:
-        ordered = self.device.has_collectives and call.is_collective and call.on_device is not False
-        if ordered:
-            self.settle()
-        handle = Handle(self, call, task, inputs if self.device.has_collectives else None)
-        self._pending.append(handle)
-        self.progress(flush=False)
-        if ordered:
-            self.wait(handle)
+    def start(self, call: Call, task: Task[T], arrays: Any) -> Handle[T]:
+        """Begin a call. `arrays` are those that it uses, for a GPU that uses them after it ends."""
+        handle = Handle(self, call, task)
+        self.pending.append(handle)
+        self.progress()
         return handle
 
-    def settle(self) -> None:
-        """Where the order matters, queue the sends and receives so far, as one group."""
-        while self.device.has_collectives and (ungrouped := self._device_messages()):
-            self.wait(ungrouped[0])
+    def start_group(self) -> None:
+        """Start the sends and receives made so far as one group, like `batch_isend_irecv`.
 
-    def _device_messages(self) -> list[Handle[Any]]:
-        """The unfinished sends and receives of arrays that are, or may be, on the device."""
-        calls = ((handle, handle._call) for handle in self._pending if not handle._finished)
-        return [h for h, call in calls if not call.is_collective and call.on_device is not False]
-
-    def progress(self, flush: bool) -> None:
-        """Advance every call. With `flush`, a group of sends and receives that is ready goes."""
-        began = perf_counter()
-        try:
-            self.transport.poll()
-            if self.device.has_collectives:
-                return self._progress_on_device(flush)
-            for handle in self._pending:
-                handle._advance()
-        finally:
-            self._pending = [handle for handle in self._pending if not handle._finished]
-            self.stats.communication_seconds += perf_counter() - began
-
-    def _progress_on_device(self, flush: bool) -> None:
-        device = self.device
-        with device.communicating():
-            for handle in self._pending:
-                handle._advance()
-            if flush and device.joined() and device.joined() == len(self._device_messages()):
-                device.queue_group()
-                for handle in self._pending:
-                    if not handle._finished:
-                        handle._advance()
+        Here each has started by itself. Only NCCL holds them back; see backends/nccl_order.py.
+        """
 
     def wait(self, handle: Handle[Any]) -> None:
-        if self.device.joined():
-            self.progress(flush=True)
+        """Advance all calls until this one has finished. A peer may need another of them first."""
         waits = partial(self._waits, handle)
-        while not handle._finished:
+        while not handle.finished:
             began = perf_counter()
             self.transport.sleep(waits)
             self.stats.waiting_seconds += perf_counter() - began
-            self.progress(flush=True)
+            self.progress()
 
-    def _waits(self, awaited: Handle[Any]) -> list[Wait]:
-        """The awaited call first. Of calls that need the same peers, one is enough."""
-        by_peers: dict[tuple[int, ...], Call] = {}
-        for each in (awaited, *self._pending):
-            peers = {request.peer for request in each._needs if not request.done}
-            by_peers.setdefault(tuple(peers), each._call)
-        found = [Wait(encode(call), peers) for peers, call in by_peers.items()]
-        return sorted(found, key=lambda wait: wait.peers == (self.transport.rank,))
+    def progress(self) -> None:
+        """Do all that can be done without waiting."""
+        began = perf_counter()
+        try:
+            self.transport.poll()
+            self.advance_calls()
+        finally:
+            self.pending = [handle for handle in self.pending if not handle.finished]
+            self.stats.communication_seconds += perf_counter() - began
+
+    def advance_calls(self) -> None:
+        for handle in self.pending:
+            handle.advance()
 
     def finish(self) -> None:
         """Complete the calls that the program never waited for: other ranks may need them."""
-        while self._pending:
-            self._pending[0].wait()
+        while self.pending:
+            self.pending[0].wait()
+
+    def _waits(self, awaited: Handle[Any]) -> list[Wait]:
+        """This rank's arrows in the wait-for graph of deadlock.py. An error quotes the first."""
+        calls: dict[tuple[int, ...], Call] = {}
+        for handle in (awaited, *self.pending):
+            # Of calls that need the same peers, one is enough.
+            calls.setdefault(handle._awaited_peers(), handle.call)
+        waits = [Wait(encode(call), peers) for peers, call in calls.items()]
+
+        # A call that waits only for this rank, as one in an NCCL group does, explains the least.
+        only_this_rank = (self.transport.rank,)
+        for_others = [wait for wait in waits if wait.peers != only_this_rank]
+        for_itself = [wait for wait in waits if wait.peers == only_this_rank]
+        return for_others + for_itself

@@ -1,17 +1,28 @@
-"""One call's messages. A rank's first to each other rank begins with its header."""
+"""One call's messages: what an algorithm sees of the network.
+
+    agree()                  check that all ranks have made the same call
+    exchange(sends, recvs)   send some arrays, and fill some buffers
+    swap_pieces(pieces)      give each rank its piece, and get one from each, without a copy
+
+A collective's first message to each rank begins with the sender's header (calls.py). `agree` sends
+the header alone. `swap_pieces` sends it with the data, so a small all-reduce is checked without an
+extra round:
+
+    rank 0  -- [header 0 | data] -->  rank 1      each compares the header that arrives
+    rank 0  <-- [header 1 | data] --  rank 1      with its own, and only then uses the data
+"""
 
 from collections import Counter
 from collections.abc import Mapping, Sequence
 from functools import lru_cache
-from typing import Any
 
 import numpy as np
 
 from ref3d.arrays import Array, namespace
-from ref3d.comm.calls import Call, decode, describe_mismatch, encode, header_of
+from ref3d.comm.calls import Call, decode, encode, header_of
 from ref3d.comm.endpoint import Endpoint
-from ref3d.comm.transport import T, Tag, Task
-from ref3d.errors import MismatchError
+from ref3d.comm.mismatch import check_match
+from ref3d.comm.transport import Request, Tag, Task
 
 _BYTE = np.dtype(np.uint8)
 _NOTHING = np.empty(0, _BYTE)
@@ -23,106 +34,46 @@ class Link:
     def __init__(
         self, endpoint: Endpoint, members: tuple[int, ...], rank: int, tag: Tag, call: Call
     ) -> None:
-        self.endpoint, self.members, self.tag, self.call = endpoint, members, tag, call
-        self.rank, self.size = rank, len(members)
+        self.endpoint = endpoint
+        self.members = members  # each rank's number in the world, which the transport goes by
+        self.rank = rank
+        self.size = len(members)
         self.others = _others(rank, self.size)
-        self._calls: list[Call] = []
-        self.sent: Counter[int] | None = None  # by world rank, while tracing
+        self.tag = tag
+        self.call = call
+        self.traced_bytes: Counter[int] | None = None  # sent to each world rank, while tracing
+        self._agreed_calls: list[Call] = []  # every rank's, once they are known to match
 
     def among(self, ranks: list[int]) -> "Link":
         """The same call, once agreed, seen by some of its ranks, this one included."""
         members = tuple(self.members[rank] for rank in ranks)
         link = Link(self.endpoint, members, ranks.index(self.rank), self.tag, self.call)
-        link._calls, link.sent = [self._calls[rank] for rank in ranks], self.sent
+        link._agreed_calls = [self._agreed_calls[rank] for rank in ranks]
+        link.traced_bytes = self.traced_bytes
         return link
 
     def agree(self) -> Task[list[Call]]:
         """Check that every rank has made a matching call, and return the calls in rank order."""
-        if not self._calls:
-            yield from self._swap([_NOTHING] * self.size)
-        return self._calls
-
-    def _swap(self, pieces: Sequence[Array]) -> Task[dict[int, Any]]:
-        """Send `pieces[r]` to each other rank r, and return their bytes. The first also agrees."""
-        transport, members, tag = self.endpoint.transport, self.members, self.tag
-        head = b"" if self._calls else encode(self.call)
-        needs = []
-        for r in self.others:
-            if not (request := transport.send(members[r], tag, _bytes(pieces[r]), head)).done:
-                needs.append(request)
-        arriving = {r: transport.recv(members[r], tag) for r in self.others}
-        yield [*needs, *arriving.values()]
-        if not head:
-            return {r: request.take() for r, request in arriving.items()}
-        calls, received, skip, differ = [self.call] * self.size, {}, len(head), False
-        for r, request in arriving.items():
-            message = memoryview(request.take())
-            if message[:skip].tobytes() == head:
-                received[r] = message[skip:]
-            else:  # perhaps only in its line of code, or in a length that may differ
-                calls[r], differ = decode(header := header_of(message)), True
-                received[r] = message[len(header) :]
-        if differ and any(call.terms() != self.call.terms() for call in calls):
-            raise MismatchError(describe_mismatch(dict(zip(members, calls))))
-        self._calls = calls
-        return received
-
-    def borrow(self, pieces: Sequence[Array]) -> Task[list[Array]]:
-        """Send the flat `pieces[r]` to each rank r, and return what each rank has sent to this one.
-
-        Those are shaped like this rank's own piece, which stands among them. They may lie in the
-        transport's own memory, so use them before yielding again.
-        """
-        own, terms = pieces[self.rank], list(pieces)
-        if not isinstance(own, np.ndarray):
-            yield from self.agree()
-            buffers = {r: namespace(own).empty(own.shape, own.dtype) for r in self.others}
-            yield from self.exchange({r: pieces[r] for r in self.others}, buffers)
-            return [buffers.get(r, own) for r in range(self.size)]
-        self.count({r: pieces[r].nbytes for r in self.others})
-        for r, payload in (yield from self._swap(pieces)).items():
-            terms[r] = np.frombuffer(payload, own.dtype)
-        return terms
+        if not self._agreed_calls:
+            yield from self._swap_bytes([_NOTHING] * self.size)
+        return self._agreed_calls
 
     def exchange(self, sends: Mapping[int, Array], recvs: Mapping[int, Array]) -> Task[None]:
-        """Send arrays and fill contiguous buffers, all at once. Both ends know the sizes."""
+        """Send arrays and fill contiguous buffers, all at once. Both ends know the sizes.
+
+        Since nothing waits for anything else, a ring of ranks that all do this cannot deadlock.
+        """
         self.count({peer: array.nbytes for peer, array in sends.items() if peer != self.rank})
-        if isinstance(next(iter((sends or recvs).values()), None), np.ndarray | None):
+        # A call's arrays are all of one kind, so any of them tells where they are.
+        arrays = sends or recvs
+        if not arrays or isinstance(next(iter(arrays.values())), np.ndarray):
             return self.exchange_on_host(sends, recvs)
         return self.endpoint.device.exchange(self, sends, recvs)
-
-    def count(self, sent: Mapping[int, int]) -> None:
-        """Note the bytes for each rank, in the statistics and in any trace."""
-        if total := sum(sent.values()):
-            self.endpoint.stats.bytes_sent[self.call.name, self.call.group] += total
-            if self.sent is not None:
-                self.sent.update({self.members[peer]: n for peer, n in sent.items() if n})
-
-    def traced(self, task: Task[T], x: Array, peer: int | None = None) -> Task[T]:
-        """`task`, with its input `x` and its result recorded if the run is being traced."""
-        if not (recorder := self.endpoint.recorder) or (self.size == 1 and peer is None):
-            return task
-        call, sent = self.call, Counter[int]()
-        options = ", ".join(f"{name}={value}" for name, value in call.options)
-        about: dict[str, Any] = {"about": call.group, "options": options, "members": self.members}
-        if peer is not None:  # what a send and its receive have in common
-            ends = self.members[self.rank], self.members[peer]
-            about["pair"] = str(self.tag), *(ends if call.name == "send" else ends[::-1])
-        given = None if x is None else recorder.array(x)
-        event = recorder.add("message", call.name, lines=recorder.lines(), input=given, **about)
-        self.sent = sent
-
-        def recording() -> Task[T]:
-            result = yield from task
-            output = recorder.array(result) if hasattr(result, "nbytes") else None
-            recorder.end(event, sent=dict(sent), output=output)
-            return result
-
-        return recording()
 
     def exchange_on_host(
         self, sends: Mapping[int, Array], recvs: Mapping[int, Array]
     ) -> Task[None]:
+        """`exchange` for NumPy arrays. An empty one needs no message, as its receiver knows."""
         transport = self.endpoint.transport
         requests = []
         for peer, array in sends.items():
@@ -133,6 +84,80 @@ class Link:
                 requests.append(transport.recv(self.members[peer], self.tag, _bytes(buffer)))
         yield requests
 
+    def swap_pieces(self, pieces: Sequence[Array]) -> Task[list[Array]]:
+        """Send the flat `pieces[r]` to each rank r, and return every rank's piece for this one.
+
+        Those come in rank order, our own included. They may lie in the transport's own memory,
+        which saves a copy, so use them before yielding again.
+        """
+        own = pieces[self.rank]
+        terms = [own] * self.size
+        if isinstance(own, np.ndarray):
+            self.count({peer: pieces[peer].nbytes for peer in self.others})
+            payloads = yield from self._swap_bytes(pieces)
+            for peer, payload in payloads.items():
+                terms[peer] = np.frombuffer(payload, own.dtype)
+            return terms
+
+        # A GPU's arrays do not pass through the transport, so the headers go ahead of them.
+        yield from self.agree()
+        for peer in self.others:
+            terms[peer] = namespace(own).empty(own.shape, own.dtype)
+        sends = {peer: pieces[peer] for peer in self.others}
+        recvs = {peer: terms[peer] for peer in self.others}
+        yield from self.exchange(sends, recvs)
+        return terms
+
+    def count(self, sent: Mapping[int, int]) -> None:
+        """Note the bytes sent to each rank, in the statistics and in any trace."""
+        total = sum(sent.values())
+        if total == 0:
+            return
+        self.endpoint.stats.bytes_sent[self.call.name, self.call.group] += total
+        if self.traced_bytes is not None:
+            for peer, nbytes in sent.items():
+                if nbytes:
+                    self.traced_bytes[self.members[peer]] += nbytes
+
+    def _swap_bytes(self, pieces: Sequence[Array]) -> Task[dict[int, bytes | memoryview]]:
+        """Send `pieces[r]` to each other rank r, and return the bytes that each has sent to us."""
+        transport = self.endpoint.transport
+        header = b"" if self._agreed_calls else encode(self.call)
+        sending = []
+        for peer in self.others:
+            request = transport.send(self.members[peer], self.tag, _bytes(pieces[peer]), header)
+            if not request.done:
+                sending.append(request)
+        # We give no buffer: if the calls do not match, a message may be of any length.
+        arriving = {peer: transport.recv(self.members[peer], self.tag) for peer in self.others}
+        yield [*sending, *arriving.values()]
+
+        if header:
+            return self._check_headers(arriving, header)
+        return {peer: request.take() for peer, request in arriving.items()}
+
+    def _check_headers(
+        self, arrived: Mapping[int, Request], own_header: bytes
+    ) -> dict[int, bytes | memoryview]:
+        """Check the call at the start of each message, and return the payloads that follow."""
+        calls = [self.call] * self.size
+        payloads: dict[int, bytes | memoryview] = {}
+        all_identical = True
+        for peer, request in arrived.items():
+            message = memoryview(request.take())
+            header = message[: len(own_header)].tobytes()
+            # Nearly always it is ours, byte for byte, and there is nothing to unpickle.
+            if header != own_header:
+                header = header_of(message)
+                calls[peer] = decode(header)
+                all_identical = False
+            payloads[peer] = message[len(header) :]
+
+        if not all_identical:  # perhaps only in the line of code, or in a length that may differ
+            check_match(dict(zip(self.members, calls)))
+        self._agreed_calls = calls
+        return payloads
+
 
 @lru_cache(maxsize=1024)
 def _others(rank: int, size: int) -> list[int]:
@@ -141,5 +166,6 @@ def _others(rank: int, size: int) -> list[int]:
 
 
 def _bytes(array: np.ndarray) -> memoryview:
+    """An array's bytes in C order: a view if it is contiguous, and otherwise a copy."""
     # Through uint8, because bfloat16 and dates have no buffer format.
     return array.ravel().view(_BYTE).data

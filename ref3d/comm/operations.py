@@ -1,72 +1,68 @@
-"""Each communicator call as a task: agree on the call, make room, move the payloads."""
+"""What each call of a communicator does, once its arguments have been checked.
+
+Every function here is a task that all ranks of the call run, in three steps:
+
+    1. agree on the call      the headers also tell a rank the shapes that it will receive
+    2. make room              buffers.py
+    3. move the payloads      by an algorithm, or by one `link.exchange`
+
+A reduction knows its result's shape from its input, so it leaves step 1 to its algorithm.
+"""
 
 import pickle
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from ref3d.arrays import Array, Shape, is_half, namespace
 from ref3d.comm import direct
 from ref3d.comm.algorithms import Algorithm
+from ref3d.comm.buffers import check_out, copy_to_out, result_buffer
 from ref3d.comm.calls import decode, encode
 from ref3d.comm.link import Link
-from ref3d.comm.transport import Task
-from ref3d.errors import UsageError
+from ref3d.comm.transport import Tag, Task
 from ref3d.sharding.placements import consecutive
 
-
-def cut(x: Array, dim: int, sizes: Sequence[int]) -> list[Array]:
-    return [x[(slice(None),) * dim + (piece,)] for piece in consecutive(sizes)]
-
-
-def _room(xp: Any, shape: Shape, dtype: np.dtype, out: Array, x: Array = None) -> Array:
-    """A contiguous array for a result: `out` itself, when writing there cannot spoil `x`."""
-    if out is None:
-        return xp.empty(shape, dtype)
-    if not isinstance(out, xp.ndarray) or out.shape != shape or out.dtype != dtype:
-        found = f" of {out.dtype} {out.shape}" if hasattr(out, "shape") else ""
-        raise UsageError(
-            f"out must be a {xp.__name__} array of {dtype} {shape}, like the result, "
-            f"not a {type(out).__module__}.{type(out).__name__}{found}"
-        )
-    if not getattr(out.flags, "writeable", True):
-        raise UsageError("out is read-only; pass an array that can be written")
-    usable = out.flags.c_contiguous and (x is None or x is out or not xp.may_share_memory(x, out))
-    return out if usable else xp.empty(shape, dtype)
-
-
-def _deliver(result: Array, out: Array) -> Array:
-    if out is None or out is result:
-        return result
-    out[...] = result
-    return out
-
-
-def _prepare(x: Array, op: str, ranks: int) -> Array:
-    """An average is a sum that is divided. Where that sum could overflow, divide first."""
-    return (x.astype(np.float32) / ranks).astype(x.dtype) if op == "avg" and is_half(x.dtype) else x
-
-
-def _conclude(total: Array, op: str, ranks: int) -> Array:
-    if op == "avg" and not is_half(total.dtype):
-        total /= ranks
-    return total
+# Reductions
 
 
 def all_reduce(link: Link, algorithm: Algorithm, x: Array, op: str, out: Array) -> Task[Array]:
-    result = _room(namespace(x), x.shape, x.dtype, out, x)
-    yield from algorithm.all_reduce(link, _prepare(x, op, link.size).ravel(), op, result.ravel())
-    return _deliver(_conclude(result, op, link.size), out)
+    result = result_buffer(namespace(x), x.shape, x.dtype, out, x)
+    if op == "avg":
+        x = _divide_before_sum(x, link.size)
+    yield from algorithm.all_reduce(link, x.ravel(), op, result.ravel())
+    if op == "avg":
+        _divide_after_sum(result, link.size)
+    return copy_to_out(result, out)
 
 
 def reduce_scatter(
     link: Link, algorithm: Algorithm, x: Array, dim: int, sizes: Sequence[int], op: str, out: Array
 ) -> Task[Array]:
-    pieces = cut(_prepare(x, op, link.size), dim, sizes)
-    result = _room(namespace(x), pieces[link.rank].shape, x.dtype, out, x)
+    terms = _divide_before_sum(x, link.size) if op == "avg" else x
+    pieces = cut(terms, dim, sizes)
+    result = result_buffer(namespace(x), pieces[link.rank].shape, x.dtype, out, x)
     yield from algorithm.reduce_scatter(link, pieces, op, result)
-    return _deliver(_conclude(result, op, link.size), out)
+    if op == "avg":
+        _divide_after_sum(result, link.size)
+    return copy_to_out(result, out)
+
+
+def _divide_before_sum(x: Array, ranks: int) -> Array:
+    """A 16-bit average divides first, since its sum could overflow: float16 ends at 65,504."""
+    if is_half(x.dtype):
+        return (x.astype(np.float32) / ranks).astype(x.dtype)
+    return x
+
+
+def _divide_after_sum(total: Array, ranks: int) -> None:
+    """Any other average divides last, and so rounds once rather than once per term."""
+    if not is_half(total.dtype):
+        total /= ranks
+
+
+# Collectives that only move data
 
 
 def gather(
@@ -75,74 +71,123 @@ def gather(
     """Concatenate the ranks' arrays on `root`, or on every rank if there is none."""
     calls = yield from link.agree()
     if root is not None and root != link.rank:
-        yield from link.exchange({root: x}, {})
+        yield from link.exchange(sends={root: x}, recvs={})
         return None
-    xp, sizes = namespace(x), [call.shape[dim] for call in calls if call.shape]
-    result = _room(xp, (*x.shape[:dim], sum(sizes), *x.shape[dim + 1 :]), x.dtype, out)
+
+    xp = namespace(x)
+    sizes = [call.shape[dim] for call in calls if call.shape]
+    shape = (*x.shape[:dim], sum(sizes), *x.shape[dim + 1 :])
+    result = result_buffer(xp, shape, x.dtype, out)
+
+    # Along dim 0, a piece is received straight into its place in the result. Along another dim
+    # that place is strided, so the piece arrives in a buffer of its own.
     places = cut(result, dim, sizes)
-    pieces = [p if p.flags.c_contiguous else xp.empty(p.shape, p.dtype) for p in places]
+    pieces = [
+        place if place.flags.c_contiguous else xp.empty(place.shape, place.dtype)
+        for place in places
+    ]
     pieces[link.rank][...] = x
     if root is None:
         yield from algorithm.all_gather(link, pieces)
     else:
-        yield from link.exchange({}, {peer: pieces[peer] for peer in link.others})
+        yield from link.exchange(sends={}, recvs={peer: pieces[peer] for peer in link.others})
     for piece, place in zip(pieces, places):
-        _deliver(piece, place)
-    return _deliver(result, out)
+        copy_to_out(piece, place)
+    return copy_to_out(result, out)
+
+
+class RootPieces(NamedTuple):
+    """What the root of a scatter says in its header. The other ranks have no array to go by."""
+
+    dtype: np.dtype
+    shapes: tuple[Shape, ...]
+    on_device: bool
 
 
 def scatter(link: Link, pieces: Sequence[Array], root: int, out: Array) -> Task[Array]:
     """Give rank r the root's `pieces[r]`. A broadcast is a scatter of equal pieces."""
     calls = yield from link.agree()
-    dtype, shapes, on_device = calls[root].own
-    result = _room(link.endpoint.device.xp if on_device else np, shapes[link.rank], dtype, out)
+    coming: RootPieces = calls[root].own
+    xp = link.endpoint.device.xp if coming.on_device else np
+    result = result_buffer(xp, coming.shapes[link.rank], coming.dtype, out)
     if link.rank == root:
-        yield from link.exchange({peer: pieces[peer] for peer in link.others}, {})
+        yield from link.exchange(sends={peer: pieces[peer] for peer in link.others}, recvs={})
         result[...] = pieces[root]
     else:
-        yield from link.exchange({}, {root: result})
-    return _deliver(result, out)
+        yield from link.exchange(sends={}, recvs={root: result})
+    return copy_to_out(result, out)
 
 
 def all_to_all(link: Link, pieces: Sequence[Array]) -> Task[list[Array]]:
+    """Give rank r our `pieces[r]`. Each rank's header lists the shapes of its pieces."""
     calls = yield from link.agree()
-    mine = pieces[link.rank]
-    received = [namespace(mine).empty(call.own[link.rank], mine.dtype) for call in calls]
-    received[link.rank][...] = mine
+    kept = pieces[link.rank]
+    shapes = [call.own[link.rank] for call in calls]
+    received = [namespace(kept).empty(shape, kept.dtype) for shape in shapes]
+    received[link.rank][...] = kept
     yield from direct.all_to_all(link, pieces, received)
     return received
 
 
-def concatenate(pieces: Sequence[Array], dim: int, out: Array) -> Array:
-    xp = namespace(pieces[0])
-    result = xp.concatenate(pieces, dim, dtype=pieces[0].dtype)
-    _room(xp, result.shape, result.dtype, out)
-    return _deliver(result, out)
+# Between two ranks. The receiver learns the shape from the sender's header:
+#
+#     sender   -- header and note -->   receiver
+#              ------ payload ------>
+#              <------ ready --------
 
 
 def send(link: Link, x: Array, dst: int, note: Any) -> Task[None]:
     """The payload leaves at once, but the call ends only when `dst` has asked for it.
 
-    So a program that relies on buffering, and would hang on GPUs, fails on every backend.
+    That is MPI's synchronous send. With it, a program that relies on buffering, and so would hang
+    on GPUs, fails on every backend.
     """
-    transport, peer, (context, number) = link.endpoint.transport, link.members[dst], link.tag
+    transport = link.endpoint.transport
+    peer = link.members[dst]
     header = transport.send(peer, link.tag, pickle.dumps((encode(link.call), note)))
-    asked = transport.recv(peer, (context, number + 1))
+    ready = transport.recv(peer, _ready_tag(link.tag))
     if link.call.on_device and link.endpoint.device.has_collectives:
-        yield [header, asked]  # there, a send that nobody has asked for would block the rest
-    yield from link.exchange({dst: x}, {})
-    del x
-    yield [header, asked]
+        yield [header, ready]  # on NCCL, a send that nobody has asked for would block the rest
+    yield from link.exchange(sends={dst: x}, recvs={})
+    del x  # it has left, so its memory need not wait for the receiver
+    yield [header, ready]
 
 
 def recv(link: Link, src: int, out: Array) -> Task[tuple[Array, Any]]:
     """Return the array and the note that came with it."""
-    transport, peer, (context, number) = link.endpoint.transport, link.members[src], link.tag
+    transport = link.endpoint.transport
+    peer = link.members[src]
     header = transport.recv(peer, link.tag)
-    yield [transport.send(peer, (context, number + 1), b""), header]
-    encoded, note = pickle.loads(header.take())
-    call = decode(encoded)
-    assert call.shape is not None and call.dtype is not None
-    result = _room(link.endpoint.device.xp if call.on_device else np, call.shape, call.dtype, out)
-    yield from link.exchange({}, {src: result})
-    return _deliver(result, out), note
+    ready = transport.send(peer, _ready_tag(link.tag), b"")
+    yield [ready, header]
+
+    encoded_call, note = pickle.loads(header.take())
+    sent = decode(encoded_call)
+    assert sent.shape is not None and sent.dtype is not None
+    xp = link.endpoint.device.xp if sent.on_device else np
+    result = result_buffer(xp, sent.shape, sent.dtype, out)
+    yield from link.exchange(sends={}, recvs={src: result})
+    return copy_to_out(result, out), note
+
+
+def _ready_tag(send_tag: Tag) -> Tag:
+    """The tag after a send's, which the communicator keeps free for the receiver's answer."""
+    context, number = send_tag
+    return context, number + 1
+
+
+# On one rank
+
+
+def cut(x: Array, dim: int, sizes: Sequence[int]) -> list[Array]:
+    """Views of consecutive pieces of `x`, of these lengths along `dim`."""
+    earlier_dims = (slice(None),) * dim
+    return [x[(*earlier_dims, piece)] for piece in consecutive(sizes)]
+
+
+def concatenate(pieces: Sequence[Array], dim: int, out: Array) -> Array:
+    xp = namespace(pieces[0])
+    result = xp.concatenate(pieces, dim, dtype=pieces[0].dtype)
+    if out is not None:
+        check_out(xp, result.shape, result.dtype, out)
+    return copy_to_out(result, out)

@@ -1,10 +1,11 @@
 """What carries the ranks' calls: tagged messages of bytes between pairs of ranks.
 
-Matching calls, checking them, collectives, sub-groups and handles are built on top, once.
+A backend implements `Transport`, whose `send` and `recv` are like MPI's Isend and Irecv: they
+return a `Request` at once, and the message moves later. Everything else is built on top, once for
+all backends: collectives, sub-groups, handles, and the checks for mismatches and deadlocks.
 """
 
 from abc import ABC, abstractmethod
-from collections import defaultdict, deque
 from collections.abc import Callable, Generator
 from typing import Any, NamedTuple, TypeAlias, TypeVar
 
@@ -17,11 +18,14 @@ class Request:
     __slots__ = ("data", "done", "peer")
 
     def __init__(self, peer: int, data: Any = None, done: bool = False) -> None:
-        self.peer, self.data, self.done = peer, data, done
+        self.peer = peer
+        self.data = data
+        self.done = done
 
     def take(self) -> bytes | memoryview:
         """What has been received. It may lie in the transport's memory: use it before any poll."""
-        data, self.data = self.data, None
+        data = self.data
+        self.data = None  # which tells the transport that it may reuse that memory
         return data
 
 
@@ -70,42 +74,3 @@ class Transport(ABC):
 
     def pause(self) -> None:  # noqa: B027
         """Let other ranks run. Only a backend whose ranks take turns needs this."""
-
-
-class Matcher:
-    """Pairs whole messages with the requests for them, whichever comes first."""
-
-    def __init__(self) -> None:
-        self._early: dict[tuple[int, Tag], deque[Any]] = defaultdict(deque)
-        self._expected: dict[tuple[int, Tag], deque[Request]] = defaultdict(deque)
-
-    def arrive(self, src: int, tag: Tag, data: bytes | memoryview) -> bool:
-        """Return whether a request was waiting. If none was, `data` is copied."""
-        if waiting := (src, tag) in self._expected:
-            _fill(_pop(self._expected, (src, tag)), data)
-        else:
-            self._early[src, tag].append(bytes(data))
-        return waiting
-
-    def expect(self, src: int, tag: Tag, into: memoryview | None) -> Request:
-        request = Request(src, into)
-        if (src, tag) in self._early:
-            _fill(request, _pop(self._early, (src, tag)))
-        else:
-            self._expected[src, tag].append(request)
-        return request
-
-
-def _pop(queues: dict[Any, deque[Any]], key: Any) -> Any:
-    item = queues[key].popleft()
-    if not queues[key]:
-        del queues[key]
-    return item
-
-
-def _fill(request: Request, data: bytes | memoryview) -> None:
-    if request.data is None:
-        request.data = bytes(data)
-    else:
-        request.data[:] = data
-    request.done = True

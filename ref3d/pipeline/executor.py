@@ -104,7 +104,7 @@ def execute(
                 with _fold(mesh, "handover", consumer, time, time):
                     sends.append(send(take(consumer), dst))
             case Flush():
-                comm.endpoint.settle()
+                comm.endpoint.start_group()
             case Span(action, start, end):
                 if action in inputs:  # waiting is the bubble, and no part of the action
                     inputs[action] = take(action)

@@ -16,7 +16,7 @@ import numpy as np
 
 from ref3d.arrays import as_dtype, wide_dtype
 from ref3d.backends.launch import check_world_size, launch
-from ref3d.backends.shm.processes import cores
+from ref3d.backends.machine import cores
 from ref3d.backends.threads import solo
 from ref3d.comm.communicator import Communicator
 from ref3d.errors import UnavailableError

@@ -3,7 +3,7 @@ import sys
 import pytest
 from support import ROOT
 
-from ref3d.comm.devices import gpu_problem
+from ref3d.backends.cuda import gpu_problem
 
 STANDIN = ROOT / "tests" / "standin"
 

@@ -9,7 +9,7 @@ import pytest
 
 import ref3d
 from ref3d import DeadlockError, RankError
-from ref3d.backends import nccl
+from ref3d.backends import nccl_watchdog
 
 
 def on_two_ranks(program, gpus, args=()):
@@ -92,7 +92,7 @@ def test_an_exception_is_reported_even_if_the_abort_never_ends(standin):
     def program(comm):
         from cupy import _gpu
 
-        nccl.ABORT_SECONDS = 600
+        nccl_watchdog.ABORT_SECONDS = 600
         _gpu.faults["endless_abort"] = True
         return 1 / 0 if comm.rank == 1 else comm.barrier()
 

@@ -97,9 +97,9 @@ def test_its_nccl_refuses(program, message, monkeypatch):
 @pytest.mark.parametrize(
     ("name", "fault"),
     [
-        ("hand_over", lambda self, handle: None),
-        ("communicating", lambda self: self._stream),
-        ("finished", lambda self, handle, inputs: setattr(handle, "_event", self._mark())),
+        ("order_after", lambda self, event: None),
+        ("on_own_stream", lambda self: self._stream),
+        ("end_call", lambda self, arrays: self._record_event()),
     ],
 )
 def test_it_finds_a_missing_event_and_an_input_that_is_freed_too_soon(name, fault):

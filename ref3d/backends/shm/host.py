@@ -27,10 +27,10 @@ import multiprocessing_logging
 
 from ref3d.backends import output, streams
 from ref3d.backends.job import Job, pack_error
+from ref3d.backends.machine import cores
 from ref3d.backends.rank import RankRun
 from ref3d.backends.shm import lifetime, parcel
 from ref3d.backends.shm.prints import PrintRelay, SharedPipe, piped_streams
-from ref3d.backends.shm.processes import cores
 from ref3d.backends.shm.transport import Inbox, ShmTransport
 from ref3d.backends.shm.watch import Upstream, Watch
 from ref3d.errors import Ref3dError, UsageError

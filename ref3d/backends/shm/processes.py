@@ -17,6 +17,7 @@ from typing import Any
 
 from ref3d.backends import output, streams
 from ref3d.backends.job import Job, unpack_error
+from ref3d.backends.machine import cores
 from ref3d.backends.shm import lifetime
 from ref3d.backends.shm.parcel import Parcel
 from ref3d.errors import CrashError
@@ -31,10 +32,6 @@ BLAS_THREADS = (
 # By default glibc hands large freed arrays back to the kernel, and the next step pays a page fault
 # for every 4 KiB of them. Training frees and allocates the same sizes again and again.
 KEEP_FREED_MEMORY = {"MALLOC_MMAP_THRESHOLD_": str(2**25), "MALLOC_TRIM_THRESHOLD_": str(2**30)}
-
-
-def cores() -> int:
-    return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
 
 
 def run(job: Job) -> list[Any]:
