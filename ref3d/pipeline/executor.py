@@ -51,7 +51,7 @@ class Executor:
                     with self._traced("handover", consumer, time, time):
                         sends.append(self._send(self._take(consumer), dst))
                 case EndOfGroup():
-                    self._comm.endpoint.settle()
+                    self._comm.endpoint.start_group()
                 case Span(action, start, end):
                     if action in self._inbox:  # waiting is the bubble, and no part of the action
                         self._inbox[action] = self._take(action)
