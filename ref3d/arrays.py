@@ -7,7 +7,6 @@ functions. So an op asks its operand for its library, `xp = namespace(x)`, and c
 import math
 import sys
 import zlib
-from collections.abc import Iterator
 from functools import lru_cache
 from typing import Any, TypeAlias
 
@@ -74,20 +73,3 @@ def as_matrix(x: Array, row_dims: int = -1) -> Array:
 @lru_cache(maxsize=1024)
 def _matrix_shape(shape: Shape, row_dims: int) -> Shape:
     return math.prod(shape[:row_dims]), math.prod(shape[row_dims:])
-
-
-def column_sums(matrix: Array) -> Array:
-    """`matrix.sum(0)`, as a product, which BLAS does faster."""
-    return namespace(matrix).ones(len(matrix), matrix.dtype) @ matrix
-
-
-def row_blocks(x: Array) -> Iterator[slice]:
-    """Cut `x`'s first dim into blocks that stay in the cache over several passes.
-
-    A GPU gets one block: there, what costs is the number of passes that are started.
-    """
-    rows = len(x)
-    if isinstance(x, np.ndarray):
-        rows = 32 * 1024 // max(1, math.prod(x.shape[1:]))
-    rows = max(1, rows)
-    return (slice(start, start + rows) for start in range(0, len(x), rows))

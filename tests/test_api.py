@@ -14,7 +14,8 @@ SECTIONS = {title: text for title, text in zip(PARTS[::2], PARTS[1::2]) if title
 
 # Members of public classes that one of ref3d's packages offers another. They are no promise.
 INTERNAL = {
-    "Communicator": "collectives_made irecv_with_note isend_with_note share subgroup with_algorithm",
+    "Communicator": "collectives_made irecv_with_note isend_with_note share subgroup "
+    "with_algorithm",
     "Mesh": "describe same_as to_device to_host unchecked",
     "ParallelTensor": "gathered_briefly is_parameter moved_to stand_in why_read_only wrap",
     "Parameter": "is_parameter",

@@ -41,6 +41,11 @@ def is_private(name):
     return name.startswith("_") and not name.endswith("_") and name not in FROM_PYTHON
 
 
+def is_set_on_self(node):
+    is_set = isinstance(node, ast.Attribute) and isinstance(node.ctx, ast.Store)
+    return is_set and getattr(node.value, "id", "") == "self"
+
+
 def test_each_package_imports_only_from_those_above_it():
     for module, tree in TREES.items():
         for imported, _ in imports_of(tree):
@@ -60,9 +65,8 @@ def test_no_underscore_name_crosses_a_package_border():
                 defined[package_of(module)].add(node.name)
             elif isinstance(node, ast.Name) and isinstance(node.ctx, ast.Store):
                 defined[package_of(module)].add(node.id)
-            elif isinstance(node, ast.Attribute) and isinstance(node.ctx, ast.Store):
-                if getattr(node.value, "id", "") == "self":
-                    defined[package_of(module)].add(node.attr)
+            elif is_set_on_self(node):
+                defined[package_of(module)].add(node.attr)
 
     crossings = set()
     for module, tree in TREES.items():

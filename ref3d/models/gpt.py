@@ -110,6 +110,7 @@ class Embedding(nn.Module):
     def __init__(self, mesh: Mesh, config: GPTConfig, seed: Key) -> None:
         self.config = config  # by which a checkpoint knows a GPT from its layers alone
         self.longest = config.seq_len
+        self.cost_per_token = config.width  # a lookup, however large the table
         self.tokens = nn.VocabParallelEmbedding(
             mesh,
             config.vocab,
@@ -182,6 +183,9 @@ class Block(nn.Module):
             axis=AXIS,
         )
         self.dropout = nn.Dropout(config.dropout)
+        # For balancing stages: a multiply-add for each weight, and two for each earlier token.
+        weights = sum(weight.numel() for weight in self.parameters())
+        self.cost_per_token = weights + config.seq_len * config.width
 
     def forward(self, x: ParallelTensor, cache: KVCache | None = None) -> ParallelTensor:
         # Attention and the MLP each begin with f and end with g. The norms, dropout and the sums
@@ -217,7 +221,7 @@ class Head(nn.Module):
                 last_tokens = [span.stop - 1 for span in cache.spans.values()]
                 x = embed(last_tokens, x[0])  # picks those rows of the one packed row's vectors
             x = self.norm(x)
-            x = x.redistribute({AXIS: Replicate()})  # Megatron-LM's f
+            x = x.gathered_briefly({AXIS: Replicate()})  # Megatron-LM's f
             # No g follows, since the loss works on a sharded vocabulary.
             return project(x, self.table)
 

@@ -40,6 +40,7 @@ class VocabParallelEmbedding(Module):
         axis: str = DEFAULT_AXIS,
     ) -> None:
         self.axis = axis
+        self.cost_per_token = width  # for balancing stages: a lookup, however large the table
         self.weight = Parameter.normal(
             (vocab, width),
             mesh,

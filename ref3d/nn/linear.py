@@ -203,8 +203,8 @@ class ColumnParallelLinear(_ParallelLinear):
         x = as_tensor(x, self.weight.mesh)
         # Megatron-LM's f. Every rank needs all of x: it has that already, or all-gathers it under
         # sequence parallelism. Each rank's outputs then give only one term of x's gradient, so
-        # backward sums the terms.
-        x = x.redistribute({self.axis: Replicate()})
+        # backward sums the terms. The gathered x is too large to keep, so it is gathered again.
+        x = x.gathered_briefly({self.axis: Replicate()})
         return project(x, self.weight, self.bias)  # [... out/tp]
 
 

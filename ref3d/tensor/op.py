@@ -26,8 +26,9 @@ from typing import Any, NamedTuple, TypeVar
 
 import numpy as np
 
-from ref3d.arrays import Array, Shape, as_matrix, column_sums, is_float, widen
+from ref3d.arrays import Array, Shape, as_matrix, is_float, widen
 from ref3d.errors import UsageError, UsageTypeError, check_choice
+from ref3d.kernels import column_sums
 from ref3d.sharding.geometry import Sharding
 from ref3d.sharding.labels import parse
 from ref3d.sharding.moves import route

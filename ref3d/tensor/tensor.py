@@ -30,6 +30,7 @@ from ref3d.sharding.geometry import (
     format_slices,
     sharding_of_shards,
 )
+from ref3d.sharding.moves import real_moves
 from ref3d.sharding.placements import Partial, Placement, Replicate, positive_dim
 from ref3d.tensor.arguments import Placements, as_numbers, check_dtype, check_mesh, check_shape
 from ref3d.tensor.autograd import Backward, Gradient, Leaf, Origin, Recomputed, recording, summed
@@ -217,7 +218,8 @@ class ParallelTensor:
     def gathered_briefly(self, placements: Placements) -> ParallelTensor:
         """As `redistribute`, but a tape keeps only this tensor, and backward gathers it again."""
         gathered = self.redistribute(placements)
-        if gathered.local is not self.local and not gathered.stand_in:
+        moves = real_moves(self.sharding, gathered.sharding)
+        if any(move.kind == "all_gather" for move in moves) and not gathered.stand_in:
             shard = self.local
             gathered.stand_in = self._stand_in_after_move(
                 Recomputed(lambda: shard, keeps=shard), gathered.sharding

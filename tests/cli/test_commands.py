@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 from support import python
 
-from ref3d.training.zero import Bucket
+from ref3d.training.weights import Weights
 
 SMALL = "--layers 2 --heads 3 --width 12 --seq-len 8 --batch-size 5"
 
@@ -42,6 +42,7 @@ def test_layout_and_backend_change_neither_metrics_nor_sample(run):
     assert [line["step"] for line in expected] == [1, 2, 3, 4]
     for flags in [
         "--tp 2 --pp 2 --dp 2 --schedule gpipe",
+        "--dp-replicate 2 --dp 2 --zero 2 --pp 2 --stage-layers 2,0 --backend threads",
         "--dp 3 --zero 3 --schedule zb-v --recompute full --algorithm hierarchical --node-size 2",
     ]:
         result, metrics = train(flags)
@@ -63,6 +64,7 @@ def test_layout_and_backend_change_neither_metrics_nor_sample(run):
         "--dropout 0.5",
         "--dtype float16",
         "--dtype bfloat16",
+        "--gradient-dtype bfloat16",
     ],
 )
 def test_each_flag_of_the_run_changes_it(run, flag):
@@ -94,12 +96,13 @@ def test_files_may_stand_on_both_sides_of_a_flag(run):
 
 
 def test_verify_exits_1_and_names_the_first_step_tensor_and_rank(run, monkeypatch):
-    update = Bucket.update
+    update = Weights.update
 
     def faulty(self, scale, lr, count):
-        update(self, scale, lr * (1 + (count == 2 and self.mesh.comm.rank == 1)), count)
+        rank = self.trained[0].parameter.mesh.comm.rank
+        update(self, scale, lr * (1 + (count == 2 and rank == 1)), count)
 
-    monkeypatch.setattr(Bucket, "update", faulty)
+    monkeypatch.setattr(Weights, "update", faulty)
     code, out, _ = run(f"verify {SMALL} --pp 2 --backend threads")
     assert code == 1
     assert "DIFFERENT: at step 2, the weight head.norm.bias differs from dense on rank 1" in out
@@ -144,6 +147,9 @@ def test_a_schedule_file_can_be_drawn_and_trained_with(run, tmp_path):
         ("train --layers 4000 --width 65536", "cannot fit in memory"),
         ("train --batch-size 4000000", "its activations"),
         ("train --backend mpi4", "choose from shm, threads, mpi, nccl"),
+        ("train --pp 2 --stage-layers 1,2", "add up to 3, and the model has 4"),
+        ("train --stage-layers 1;2", "expected counts like"),
+        ("verify --gradient-dtype float32", "leave --gradient-dtype out"),
         ("train --chunks 2", "leave --chunks out"),
         ("train --metrics nowhere/m.jsonl", "cannot write nowhere/m.jsonl"),
         ("train a.txt --metrics ./a.txt", "would be overwritten"),

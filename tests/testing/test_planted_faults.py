@@ -1,13 +1,11 @@
 """The checks can fail. Each fault here has struck a real system of this kind.
 
-One at a time, they are patched into the library. The same two general checks, which know nothing
-of them, must notice every one.
+Each is a small wrong function, put in place of a right one. The same two general checks, which
+know nothing of them, must notice every one.
 """
 
-import inspect
-import sys
-import textwrap
 from dataclasses import replace
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -16,13 +14,16 @@ from support import TINY, check_gpt
 from ref3d import ParallelTensor, Partial, Replicate, Shard, nn
 from ref3d.comm import link
 from ref3d.nn import loss
+from ref3d.ops import elementwise, reductions
 from ref3d.pipeline.stage import Stage
-from ref3d.tensor import arithmetic, reductions
+from ref3d.sharding.geometry import Sharding
+from ref3d.tensor import tensor
 from ref3d.tensor.random import Field
 from ref3d.testing import DifferenceError, Sharded, assert_matches_dense
-from ref3d.training import SGD, Layout, Trainer, trainer
-from ref3d.training.buckets import Buckets
-from ref3d.training.zero import Bucket
+from ref3d.training import SGD, Layout, Trainer, gradients, trainer
+from ref3d.training.gradients import Accumulator, Gradients
+from ref3d.training.objective import Objective
+from ref3d.training.tied import TiedWeights
 
 
 def check_training():
@@ -39,115 +40,160 @@ def check_tensors():
         assert_matches_dense(program, Sharded.random((5, 4), {"tp": placement}), mesh={"tp": 2})
 
 
-def rewrite(owner, name, old, new):
-    """A fault that replaces some text in the source of one function."""
-
-    def plant(monkeypatch):
-        function = getattr(owner, name)
-        source = textwrap.dedent(inspect.getsource(function))
-        assert source.count(old) == 1, "the fault no longer fits the code"
-        if name == "_kernel":
-            source = source[source.index("def ") :]  # drop the op's decorator
-        scope = {}
-        exec(
-            source.replace(old, new), vars(sys.modules[inspect.unwrap(function).__module__]), scope
-        )
-        monkeypatch.setattr(owner, name, scope[function.__name__])
-
-    return plant
+FAULTS = {}
 
 
-def abs_is_linear(monkeypatch):
-    monkeypatch.setattr(
-        arithmetic.absolute, "_rule", arithmetic.absolute._rule._replace(linear="x")
-    )
+def fault(check, owner, name):
+    """The decorated function stands in for `owner.name`, which it gets as its first argument."""
+
+    def register(wrong):
+        FAULTS[wrong.__name__] = check, owner, name, wrong
+
+    return register
 
 
-def qkv_cut_contiguously(monkeypatch):
+# Tensors
+
+
+@fault(check_tensors, reductions.total, "_kernel")
+def unequal_shards_weighted_equally(right, x, *, dims, count=None):
+    shards = round(count / x.size)
+    return x.mean(dims) / shards
+
+
+@fault(check_tensors, tensor, "sharding_of_shards")
+def global_shape_guessed_from_the_first_shard(right, shapes, axes, placements):
+    first = next(iter(shapes.values()))
+    cuts = {axis: Shard(p.dim) if isinstance(p, Shard) else p for axis, p in placements.items()}
+    return right(dict.fromkeys(shapes, first), axes, cuts)
+
+
+@fault(check_tensors, elementwise.absolute, "apply")
+def a_pending_sum_treated_as_a_value(right, rule, operands, options):
+    return right(rule._replace(linear="x"), operands, options)
+
+
+@fault(check_tensors, link, "_bytes")
+def a_strided_buffer_sent_in_memory_order(right, array):
+    return right(array.ravel("K"))
+
+
+# Tensor parallelism
+
+
+@fault(check_training, nn.RowParallelLinear, "forward")
+def bias_added_before_the_row_parallel_sum(right, layer, x, output=None):
+    return right(layer, x, output) + (x.mesh.shape["tp"] - 1) * layer.bias
+
+
+@fault(check_training, loss.token_losses, "_kernel")
+def loss_over_one_slice_of_the_vocabulary(right, *operands, ctx, **options):
+    def all_reduce(x, op="sum"):
+        total = ctx.comm.all_reduce(x, op)
+        return total if op == "max" else (x[0], total[1])
+
+    members = {name: getattr(ctx, name) for name in ("shape", "slices", "require", "needs_grad")}
+    alone = SimpleNamespace(comm=SimpleNamespace(all_reduce=all_reduce), **members)
+    return right(*operands, ctx=alone, **options)
+
+
+@fault(check_training, nn.ColumnParallelLinear, "forward")
+def fused_weights_cut_contiguously(right, layer, x):
     """A rank's rows are read as all its queries, then its keys, then its values."""
-    forward = nn.ColumnParallelLinear.forward
-
-    def faulty(self, x):
-        y = forward(self, x)
-        if y.ndim == 5:
-            batch, seq, heads, three, d = y.local.shape
-            y.local = np.ascontiguousarray(
-                y.local.reshape(batch, seq, three, heads, d).swapaxes(2, 3)
-            )
-        return y
-
-    monkeypatch.setattr(nn.ColumnParallelLinear, "forward", faulty)
+    y = right(layer, x)
+    if y.ndim == 5:
+        batch, seq, heads, three, d = y.local.shape
+        y.local = np.ascontiguousarray(y.local.reshape(batch, seq, three, heads, d).swapaxes(2, 3))
+    return y
 
 
-TENSOR_FAULTS = {
-    "unequal shards weighted equally": rewrite(
-        reductions.total, "_kernel", "/ count", "/ (x.size * round(count / x.size))"
-    ),
-    "global shape guessed from the local one": rewrite(
-        ParallelTensor,
-        "from_local",
-        "by_coords = dict(zip(mesh._peers(axes).values(), shapes))",
-        "by_coords = dict.fromkeys(mesh._peers(axes).values(), local.shape)\n    placements = "
-        "{a: type(p)(p.dim) if hasattr(p, 'dim') else p for a, p in named.items()}",
-    ),
-    "a pending sum treated as a value": abs_is_linear,
-    "a strided buffer sent in memory order": rewrite(link, "_bytes", "ravel()", "ravel('K')"),
-}
+# Gradients
 
-TRAINING_FAULTS = {
-    "bias added before the row-parallel sum": rewrite(
-        nn.RowParallelLinear, "forward", "y + self.bias", "y + self.bias * y.mesh.shape['tp']"
-    ),
-    "loss over one slice of the vocabulary": rewrite(
-        loss.token_losses,
-        "_kernel",
-        "ctx.comm.all_reduce(terms)",
-        "terms[0], ctx.comm.all_reduce(terms[1])",
-    ),
-    "replicated gradient left unsummed": rewrite(
-        Bucket, "finish_sync", "(self.tp, self.holders)", "(self.holders,)"
-    ),
-    "tied weights not summed": rewrite(
-        Bucket, "finish_sync", "copies.size > 1", "copies is self.tp"
-    ),
-    "the last stage never syncs": rewrite(
-        Buckets,
-        "gradients_done",
-        "if not due:",
-        "if not due and not bucket.mesh.coords['pp']:",
-    ),
-    "replicated weights counted twice in the norm": rewrite(
-        Bucket, "squared_norm", "self.tp.rank * self.copied_on_tp", "0"
-    ),
-    "tied weights counted twice in the norm": rewrite(
-        Bucket, "squared_norm", "self.holders.rank", "0"
-    ),
-    "clipping by the local norm": rewrite(
-        Trainer, "_step", "self._clip / norm", "self._clip / own_norm**0.5"
-    ),
-    "clipping on one rank only": rewrite(
-        Trainer, "_step", "if self._clip and", "if self.mesh.comm.rank == 0 and"
-    ),
-    "mean of means": rewrite(
-        trainer, "attach_losses", "share * scale", "scale / len(microbatches)"
-    ),
-    "accumulation lost": rewrite(
-        Bucket, "add", "self.grad[slot.span] +=", "self.grad[slot.span] ="
-    ),
-    "fused weights cut contiguously": qkv_cut_contiguously,
-    "random numbers by local index": rewrite(
-        Field, "_map", "piece.start, piece.stop", "piece.stop - piece.start"
-    ),
-    "one dropout mask for all micro-batches": rewrite(
-        Stage, "_drawing", "microbatch.first_row", "0"
-    ),
-    "recomputation draws a new mask": rewrite(
-        Stage,
-        "_layer_backward",
-        "self._call(run, microbatch,",
-        "self._call(run, type(microbatch)(**vars(microbatch) | {'key': 99}),",
-    ),
-}
+
+def taken_as_summed(gradient, axis):
+    if gradient.sharding.by_axis()[axis] != Partial():
+        return gradient
+    return gradient._replace(sharding=gradient.sharding.updated({axis: Replicate()}))
+
+
+@fault(check_training, Accumulator, "receive")
+def replicated_gradient_left_unsummed(right, accumulator, gradient, mesh):
+    right(accumulator, taken_as_summed(gradient, "tp"), mesh)
+
+
+@fault(check_training, Accumulator, "receive")
+def the_last_stage_never_sums_over_replicas(right, accumulator, gradient, mesh):
+    right(accumulator, taken_as_summed(gradient, "dp") if mesh.coords["pp"] else gradient, mesh)
+
+
+@fault(check_training, TiedWeights, "sum_gradients")
+def tied_weights_not_summed(right, tied):
+    pass
+
+
+@fault(check_training, gradients, "accumulate")
+def accumulation_lost(right, total, term, like):
+    return right(None, term, like)
+
+
+@fault(check_training, Gradients, "begin")
+def gradients_kept_from_the_step_before(right, self, microbatches):
+    kept = {weight: weight.gradient for weight in self.accumulators}
+    right(self, microbatches)
+    if self._buckets[0][0].parameter.mesh.comm.size > 1:
+        for weight, gradient in kept.items():
+            weight.gradient = gradient
+
+
+@fault(check_training, Objective, "attach")
+def mean_of_means(right, objective, microbatches, targets, scale):
+    attached = right(objective, microbatches, targets, scale)
+    return [replace(each, share=scale / len(attached)) for each in attached]
+
+
+# The norm
+
+
+@fault(check_training, trainer, "squared_norm")
+def replicated_weights_counted_twice_in_the_norm(right, gradient):
+    norm = right(gradient)
+    everywhere = Sharding.of((), norm.sharding.axes, {"dp": Partial(), "tp": Partial()})
+    return ParallelTensor.wrap(norm.local, norm.mesh, everywhere)
+
+
+@fault(check_training, TiedWeights, "__init__")
+def tied_weights_counted_twice_in_the_norm(right, tied, model, weights):
+    right(tied, model, weights)
+    tied.later_copies.clear()
+
+
+@fault(check_training, Trainer, "_clipping")
+def clipping_by_the_local_norm(right, self, norm):
+    return right(self, self._own_term_of_squared_norm() ** 0.5)
+
+
+@fault(check_training, Trainer, "_clipping")
+def clipping_on_one_rank_only(right, self, norm):
+    return right(self, norm) if self.mesh.comm.rank == 0 else 1.0
+
+
+# Random numbers
+
+
+@fault(check_training, Field, "keep")
+def random_numbers_by_local_index(right, field, xp, drop):
+    from_zero = tuple(slice(0, each.stop - each.start) for each in field.slices)
+    return right(replace(field, slices=from_zero), xp, drop)
+
+
+@fault(check_training, Stage, "_random_numbers_of")
+def one_dropout_mask_for_all_microbatches(right, stage, microbatch, layer):
+    return right(stage, replace(microbatch, first_row=0), layer)
+
+
+@fault(check_training, Stage, "_layer_backward")
+def recomputation_draws_a_new_mask(right, stage, run, microbatch, *rest):
+    return right(stage, run, replace(microbatch, key=99), *rest)
 
 
 @pytest.mark.parametrize("check", [check_tensors, check_training])
@@ -155,8 +201,10 @@ def test_with_no_fault_the_checks_pass(check):
     assert check() is None
 
 
-@pytest.mark.parametrize("fault", [*TENSOR_FAULTS, *TRAINING_FAULTS])
-def test_the_general_check_catches(fault, monkeypatch):
-    (TENSOR_FAULTS | TRAINING_FAULTS)[fault](monkeypatch)
+@pytest.mark.parametrize("name", FAULTS)
+def test_the_general_check_catches(name, monkeypatch):
+    check, owner, attribute, wrong = FAULTS[name]
+    right = getattr(owner, attribute)
+    monkeypatch.setattr(owner, attribute, lambda *args, **options: wrong(right, *args, **options))
     with pytest.raises(DifferenceError):
-        check_tensors() if fault in TENSOR_FAULTS else check_training()
+        check()

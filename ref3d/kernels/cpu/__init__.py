@@ -1,7 +1,3 @@
-"""Twins for NumPy arrays. They stay in the cache, work in place, and lean on BLAS."""
-
-from ref3d.kernels.cpu.optimizers import adamw_update as adamw_update
-from ref3d.kernels.cpu.optimizers import sum_of_squares as sum_of_squares
 """Twins for NumPy arrays. They stay in the cache, work in place, and lean on BLAS.
 
 Every function imported here replaces the `@replaceable` function of the same name.
@@ -12,6 +8,8 @@ from ref3d.kernels.cpu.gelu import gelu_and_slope as gelu_and_slope
 from ref3d.kernels.cpu.loss import shifted_exponentials as shifted_exponentials
 from ref3d.kernels.cpu.norm import layer_norm_backward as layer_norm_backward
 from ref3d.kernels.cpu.norm import layer_norm_forward as layer_norm_forward
+from ref3d.kernels.cpu.optimizers import adamw_update as adamw_update
+from ref3d.kernels.cpu.optimizers import sum_of_squares as sum_of_squares
 from ref3d.kernels.cpu.random import map_outer_sum as map_outer_sum
 from ref3d.kernels.cpu.sums import column_sums as column_sums
 from ref3d.kernels.cpu.tiled_attention import TILE as TILE

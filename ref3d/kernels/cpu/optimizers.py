@@ -9,7 +9,7 @@ import math
 
 import numpy as np
 
-from ref3d.arrays import row_blocks
+from ref3d.kernels.cpu.blocks import row_blocks
 
 
 def sum_of_squares(x: np.ndarray) -> np.ndarray:
