@@ -12,7 +12,7 @@ from typing import Any, TypeVar, cast
 
 import numpy as np
 
-from ref3d.arrays import Array, namespace
+from ref3d.arrays import Array
 from ref3d.errors import UsageError
 from ref3d.kernels import cpu, cuda
 
@@ -31,12 +31,13 @@ def replaceable(plain: Function) -> Function:
     def run(first: Any, /, *args: Any, **options: Any) -> Any:
         if not tuned_kernels_are_on():
             return plain(first, *args, **options)
-        twin = on_cpu if namespace(first) is np else on_gpu
+        twin = on_cpu if isinstance(first, np.ndarray) else on_gpu
         return twin(first, *args, **options)
 
     return cast(Function, run)
 
 
+@functools.cache  # reading the environment at every call would slow a small model by a few percent
 def tuned_kernels_are_on() -> bool:
     choice = os.environ.get("REF3D_KERNELS") or "tuned"
     if choice not in ("tuned", "plain"):

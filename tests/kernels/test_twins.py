@@ -11,6 +11,7 @@ import numpy as np
 import pytest
 from hypothesis import example, given
 from hypothesis import strategies as st
+from kernel_choice import use_kernels
 from support import TINY, examples, token_batches, with_trainer
 
 from ref3d import Ref3dError
@@ -31,7 +32,8 @@ dtypes = st.sampled_from([np.float64, np.float32])
 rngs = st.integers(0, 2**32).map(np.random.default_rng)
 # Empty, small, and enough for several cache blocks with a short last one.
 row_counts = st.sampled_from([0, 1, 5, 700])
-widths = st.sampled_from([1, 3, 100])
+# In a row of only a few values, all may be nearly equal, and a norm then magnifies any rounding.
+widths = st.sampled_from([1, 15, 100])
 
 
 def covers(*names):
@@ -224,12 +226,12 @@ def test_the_environment_chooses_between_twin_and_definition(monkeypatch):
             raise LookupError("the twin ran")
 
     matrix = np.ones((2, 3)).view(NoProducts)
-    monkeypatch.delenv("REF3D_KERNELS", raising=False)
+    use_kernels("", monkeypatch)
     with pytest.raises(LookupError, match="the twin ran"):
         column_sums(matrix)
-    monkeypatch.setenv("REF3D_KERNELS", "plain")
+    use_kernels("plain", monkeypatch)
     assert column_sums(matrix).tolist() == [2, 2, 2]
-    monkeypatch.setenv("REF3D_KERNELS", "fast")
+    use_kernels("fast", monkeypatch)
     with pytest.raises(Ref3dError, match="set it to plain or tuned"):
         column_sums(matrix)
 
@@ -244,7 +246,7 @@ def test_a_gpt_trains_to_the_same_losses_on_plain_kernels(family, recompute, mon
     batches = token_batches(config, rows=3, steps=3)
 
     def losses(kernels):
-        monkeypatch.setenv("REF3D_KERNELS", kernels)
+        use_kernels(kernels, monkeypatch)
         return with_trainer(lambda t: [t.step(*batch).loss for batch in batches], layout, config)
 
     np.testing.assert_allclose(losses("plain"), losses("tuned"), *FLOAT64_TOLERANCE)

@@ -4,6 +4,7 @@ from functools import partial
 import numpy as np
 import plain
 import pytest
+from kernel_choice import use_kernels
 from support import TINY, on_mesh, roughen, token_batches
 
 from ref3d import Mesh, ParallelTensor, Shard, nn
@@ -33,7 +34,7 @@ def forward_and_backward(config, mesh):
 @pytest.mark.parametrize("axes", [{"dp": 1, "tp": 1}, {"dp": 2, "tp": 2}])
 @pytest.mark.parametrize("family", MODELS)
 def test_logits_and_gradients_match_an_independent_model(family, axes, kernels, monkeypatch):
-    monkeypatch.setenv("REF3D_KERNELS", kernels)
+    use_kernels(kernels, monkeypatch)
     config, oracle = MODELS[family]
     logits, weights, gradients = on_mesh(partial(forward_and_backward, config), **axes)[0]
     np.testing.assert_allclose(logits, oracle(weights, IDS), rtol=1e-9, atol=1e-10)

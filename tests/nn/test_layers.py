@@ -5,6 +5,7 @@ import plain
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
+from kernel_choice import use_kernels
 from support import examples, on_mesh, roughen
 
 from ref3d import Mesh, ParallelTensor, Ref3dError, Replicate, Shard, nn
@@ -87,7 +88,7 @@ def test_attention_with_dropout_has_the_gradient_of_its_own_output():
 
 @pytest.mark.parametrize("kernels", ["tuned", "plain"])
 def test_packed_sequences_with_a_cache_attend_as_each_does_alone(kernels, monkeypatch):
-    monkeypatch.setenv("REF3D_KERNELS", kernels)
+    use_kernels(kernels, monkeypatch)
     layer = nn.CausalSelfAttention(
         Mesh(), 8, 4, kv_heads=2, rope_theta=9, requires_grad=False, **F64
     )

@@ -6,17 +6,17 @@ lets all passes but the first find their input in the cache.
 """
 
 import math
-from collections.abc import Iterator
+from functools import lru_cache
 
-import numpy as np
+from ref3d.arrays import Shape
 
 # A few arrays of this many float32 values fit in a core's own cache together.
 CACHE_BLOCK = 32 * 1024
 
 
-def row_blocks(x: np.ndarray) -> Iterator[slice]:
-    """Cut `x`'s first dim into blocks of about CACHE_BLOCK values, and at least one row."""
-    row_size = max(1, math.prod(x.shape[1:]))
+@lru_cache(maxsize=64)
+def row_blocks(shape: Shape) -> tuple[slice, ...]:
+    """Cut an array's first dim into blocks of about CACHE_BLOCK values, and at least one row."""
+    row_size = max(1, math.prod(shape[1:]))
     rows = max(1, CACHE_BLOCK // row_size)
-    for start in range(0, len(x), rows):
-        yield slice(start, start + rows)
+    return tuple(slice(start, start + rows) for start in range(0, shape[0], rows))

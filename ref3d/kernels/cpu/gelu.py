@@ -25,7 +25,7 @@ def gelu_and_slope(x: Array, needs_slope: bool) -> tuple[Array, Array | None]:
     y = np.empty(rows.shape, rows.dtype)
     slope = np.empty(rows.shape, rows.dtype) if needs_slope else None
     with np.errstate(over="ignore"):  # far to the left, y = x / inf = 0, which is right
-        for block in row_blocks(rows):
+        for block in row_blocks(rows.shape):
             x_block = rows[block]
             factor = x_block * x_block
             factor *= -2 * B

@@ -19,7 +19,7 @@ def layer_norm_forward(
     normed = np.empty(x.shape, dtype)
     y = np.empty(x.shape, dtype)
     scale = np.empty((len(x), 1), dtype)
-    for block in row_blocks(x):
+    for block in row_blocks(x.shape):
         x_block = x[block]
         y_block = y[block]
         centred = np.subtract(x_block, (x_block @ average)[:, None], out=normed[block])
@@ -34,7 +34,7 @@ def layer_norm_forward(
 def layer_norm_backward(g: Array, gain: Array, normed: Array, scale: Array) -> Array:
     average = constant(len(gain), 1 / len(gain), g.dtype)
     grad = np.empty(g.shape, g.dtype)
-    for block in row_blocks(g):
+    for block in row_blocks(g.shape):
         normed_block = normed[block]
         h = np.multiply(g[block], gain, out=grad[block])  # which turns into the gradient in place
         product = h * normed_block

@@ -15,6 +15,6 @@ def map_outer_sum(
     # The hash makes a dozen passes over 8-byte values. In blocks they stay in the cache, and a
     # mask of one byte per element never has a temporary of eight times its size.
     out = np.empty((len(rows), len(columns)), dtype)
-    for block in row_blocks(out):
+    for block in row_blocks(out.shape):
         out[block] = function(rows[block, None] + columns)
     return out
