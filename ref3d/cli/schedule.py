@@ -35,7 +35,10 @@ def main(flags: argparse.Namespace) -> int:
         f"The step takes {timeline.makespan:g}. The bubble is {timeline.bubble:.1%} of that time."
     )
     if flags.svg is not None:
-        write_whole(flags.svg, as_svg(timeline, printable(title), summary), PICTURE)
+        picture = as_svg(
+            timeline.spans, timeline.makespan, timeline.peak_activations, printable(title), summary
+        )
+        write_whole(flags.svg, picture, PICTURE)
     if flags.json:
         idle, peaks = (
             list(map(_plain, each)) for each in (timeline.idle, timeline.peak_activations)
@@ -48,7 +51,7 @@ def main(flags: argparse.Namespace) -> int:
         return 0
     out = console()
     out.print(title + "\n", style="bold")
-    out.print(as_text(timeline, out.width), soft_wrap=True)
+    out.print(as_text(timeline.spans, timeline.makespan, out.width), soft_wrap=True)
     key = "B input gradient, W weight gradient" if schedule.splits_backward else "B backward"
     later = "; small letters are later chunks" * (schedule.stages != layout.pp)
     out.print(f"\nF forward, {key}, · idle{later}\n", style="dim")

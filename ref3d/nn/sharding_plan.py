@@ -1,46 +1,50 @@
 """A model's plan: where each weight lies, and what each layer really sends."""
 
 import contextlib
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import replace
 from itertools import pairwise
-from typing import Any
+from typing import Any, NamedTuple
 
 from ref3d.arrays import is_float
 from ref3d.comm.endpoint import CommStats
 from ref3d.errors import UsageError
-from ref3d.nn.linear import as_tensor
-from ref3d.nn.module import Module, Parameter, named_parameters
 from ref3d.sharding.placements import Partial, Replicate
 from ref3d.tensor import Mesh, ParallelTensor
 from ref3d.tensor.autograd import Backward, Gradient, Leaf, summed
 from ref3d.tensor.redistribute import redistribute
 
 
-def describe(model: Module, example: Any) -> str:
-    layers = getattr(model, "layers", None) or {type(model).__name__: model}
-    layers = layers if isinstance(layers, Mapping) else dict(enumerate(layers))
-    tensors = [example] if isinstance(example, ParallelTensor) else model.parameters()
-    if not tensors:
-        raise UsageError("a model with no weights needs its example as a ParallelTensor")
-    mesh = tensors[0].mesh
-    with _on_scratch_paper(model.parameters(), mesh):
-        forward, backward = _count(list(layers.values()), as_tensor(example, mesh))
+class PlannedLayer(NamedTuple):
+    name: str
+    function: Callable[[ParallelTensor], ParallelTensor]
+    weights: Mapping[str, ParallelTensor]
+
+
+def describe(layers: list[PlannedLayer], weights: Sequence[ParallelTensor], example: Any) -> str:
+    """`weights` are all of the model's."""
+    if not isinstance(example, ParallelTensor):
+        if not weights:
+            raise UsageError("a model with no weights needs its example as a ParallelTensor")
+        example = ParallelTensor.from_dense(example, weights[0].mesh)
+    mesh = example.mesh
+    with _on_scratch_paper(weights, mesh):
+        forward, backward = _count([layer.function for layer in layers], example)
         lines = [f"Plan on {mesh}, with the bytes that rank {mesh.comm.rank} sends"]
-        for (name, layer), sent, sent_back in zip(layers.items(), forward, backward):
-            weights = named_parameters(layer)
-            width = max(map(len, [*weights, "backward"]))
-            lines.append(str(name))
-            lines += [f"  {key:{width}}  {_weight(weight)}" for key, weight in weights.items()]
+        for layer, sent, sent_back in zip(layers, forward, backward):
+            width = max(map(len, [*layer.weights, "backward"]))
+            lines.append(layer.name)
+            lines += [f"  {key:{width}}  {_weight(each)}" for key, each in layer.weights.items()]
             lines.append(f"  {'forward':{width}}  {_traffic(sent)}")
             lines.append(f"  {'backward':{width}}  {_traffic(sent_back)}")
     return "\n".join(lines)
 
 
 @contextlib.contextmanager
-def _on_scratch_paper(weights: list[Parameter], mesh: Mesh) -> Iterator[None]:
+def _on_scratch_paper(weights: Sequence[ParallelTensor], mesh: Mesh) -> Iterator[None]:
     """Gradients and random draws inside this block are thrown away."""
-    origins, draws = [weight.origin for weight in weights], mesh.draws
+    origins = [weight.origin for weight in weights]
+    draws = mesh.draws
     mesh.draws = replace(draws)
     for weight in weights:
         weight.origin = weight.origin and Leaf(weight.origin.sharding)
@@ -75,7 +79,7 @@ def _count(layers: list[Any], x: ParallelTensor) -> tuple[list[CommStats], list[
     return sent[: len(layers)], sent[len(layers) :][::-1]
 
 
-def _weight(weight: Parameter) -> str:
+def _weight(weight: ParallelTensor) -> str:
     real = [axis for axis, size in weight.mesh.shape.items() if size > 1]
     cuts = [f"{p} on {a}" for a, p in weight.placements.items() if a in real and p != Replicate()]
     text = f"{weight.shape}, {' and '.join(cuts) or 'replicated'}"

@@ -28,6 +28,14 @@ class Action(NamedTuple):
         return f"{self.kind}{self.microbatch}@{self.stage}"
 
 
+class Span(NamedTuple):
+    """An action, with its place in time."""
+
+    action: Action
+    start: float
+    end: float
+
+
 @dataclass(frozen=True, init=False, repr=False)
 class Schedule:
     """`Schedule(["F0 F1 B0 B1", "F0 B0 F1 B1"])`: for each rank, text or a list of `Action`s.

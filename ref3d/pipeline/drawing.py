@@ -6,7 +6,7 @@ from html import escape
 from rich.text import Text
 
 from ref3d.files.writing import Kind
-from ref3d.pipeline.simulator import Span, Timeline
+from ref3d.pipeline.actions import Span
 
 FONT = 'font-family="sans-serif" font-size="12"'
 PICTURE = Kind("a picture of a schedule", rb"<svg [^>]*" + FONT.encode() + rb">.*>peak held<")
@@ -30,11 +30,11 @@ def _label(span: Span, chunk: int) -> str:
     return label.lower() + "'" * (chunk - 1) if chunk else label
 
 
-def as_text(timeline: Timeline, width: int) -> Text:
+def as_text(ranks: list[list[Span]], makespan: float, width: int) -> Text:
     """A row per rank, cut into bands of `width` characters. Dots are idle time."""
     labelled = [
         [(span, chunk) for span, chunk in zip(spans, _chunks(spans)) if span.end > span.start]
-        for spans in timeline.spans
+        for spans in ranks
     ]
     everything = [pair for row in labelled for pair in row]
     room = 1 + max(len(_label(*pair)) for pair in everything)
@@ -49,7 +49,7 @@ def as_text(timeline: Timeline, width: int) -> Text:
             text.append("·" * (start - len(text)), "dim")
             colour = _colour(span.action.kind, chunk, chunks)
             text.append(_label(span, chunk).ljust(end - start)[: end - start], f"black on {colour}")
-        text.append("·" * (round(timeline.makespan * per_unit) - len(text)), "dim")
+        text.append("·" * (round(makespan * per_unit) - len(text)), "dim")
         rows.append(text)
     margin = len(f"rank {len(rows) - 1}  ")
     band = max(room, (width - margin) // room * room)
@@ -62,11 +62,13 @@ def as_text(timeline: Timeline, width: int) -> Text:
     return Text("\n\n").join(bands)
 
 
-def as_svg(timeline: Timeline, title: str, summary: str) -> str:
+def as_svg(
+    ranks: list[list[Span]], makespan: float, peaks: list[float], title: str, summary: str
+) -> str:
     left, top, row_height = 64, 58, 32
-    shortest = min(s.end - s.start for spans in timeline.spans for s in spans if s.end > s.start)
-    span_width = min(max(760, 22 * timeline.makespan / shortest), 4000)
-    per_unit, bottom = span_width / timeline.makespan, top + row_height * len(timeline.spans)
+    shortest = min(s.end - s.start for spans in ranks for s in spans if s.end > s.start)
+    span_width = min(max(760, 22 * makespan / shortest), 4000)
+    per_unit, bottom = span_width / makespan, top + row_height * len(ranks)
     parts = []
 
     def write(x: float, y: float, text: str, more: str = "") -> None:
@@ -79,10 +81,10 @@ def as_svg(timeline: Timeline, title: str, summary: str) -> str:
     write(12, 22, title, 'font-size="15" font-weight="bold"')
     write(12, 42, summary)
     write(left + span_width + 10, top - 6, "peak held")
-    for rank, spans in enumerate(timeline.spans):
+    for rank, spans in enumerate(ranks):
         y, chunks = top + rank * row_height, _chunks(spans)
         write(12, y + 19, f"rank {rank}")
-        write(left + span_width + 10, y + 19, f"{timeline.peak_activations[rank]:.3g}")
+        write(left + span_width + 10, y + 19, f"{peaks[rank]:.3g}")
         box(left, y, span_width, row_height - 3, "#e6e6e6", "idle")
         for span, chunk in zip(spans, chunks):
             x, width = left + span.start * per_unit, (span.end - span.start) * per_unit
@@ -96,16 +98,16 @@ def as_svg(timeline: Timeline, title: str, summary: str) -> str:
                     else str(microbatch)
                 )
                 write(x + width / 2, y + 19, label, 'text-anchor="middle" pointer-events="none"')
-    tick = 10 ** math.floor(math.log10(timeline.makespan / 3))
-    tick *= next(factor for factor in (1, 2, 5) if timeline.makespan / (tick * factor) <= 12)
-    for count in range(int(timeline.makespan / tick) + 1):
+    tick = 10 ** math.floor(math.log10(makespan / 3))
+    tick *= next(factor for factor in (1, 2, 5) if makespan / (tick * factor) <= 12)
+    for count in range(int(makespan / tick) + 1):
         write(
             left + count * tick * per_unit,
             bottom + 13,
             f"{count * tick:g}",
             'text-anchor="middle" fill="#555"',
         )
-    split = any(span.action.kind == "W" for span in timeline.spans[0])
+    split = any(span.action.kind == "W" for span in ranks[0])
     names = (
         {"F": "forward", "B": "input gradient", "W": "weight gradient"}
         if split
@@ -113,7 +115,7 @@ def as_svg(timeline: Timeline, title: str, summary: str) -> str:
     )
     key = [(_colour(kind, 0, 1), f"{kind}: {name}") for kind, name in names.items()]
     key.append(("#e6e6e6", "idle"))
-    if any(any(_chunks(spans)) for spans in timeline.spans):
+    if any(any(_chunks(spans)) for spans in ranks):
         key.append((_colour("F", 1, 2), "darker: a later chunk"))
     for index, (colour, name) in enumerate(key):
         box(left + 150 * index, bottom + 26, 14, 14, colour, name)

@@ -11,9 +11,8 @@ from typing import Any
 
 from ref3d.arrays import Array
 from ref3d.comm.endpoint import Handle
-from ref3d.pipeline.actions import Action, Schedule
+from ref3d.pipeline.actions import Action, Schedule, Span
 from ref3d.pipeline.program import EndOfGroup, Receive, Send, program
-from ref3d.pipeline.simulator import Span
 from ref3d.pipeline.stage import Microbatch, Stage
 from ref3d.sharding.geometry import PIPELINE_AXIS
 from ref3d.tensor import Mesh, ParallelTensor

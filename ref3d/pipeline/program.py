@@ -14,8 +14,8 @@ until its receive has begun. PyTorch's pipelining lowers its schedules in much t
 from functools import lru_cache
 from typing import NamedTuple, TypeAlias
 
-from ref3d.pipeline.actions import Action, Schedule
-from ref3d.pipeline.simulator import Span, simulate
+from ref3d.pipeline.actions import Action, Schedule, Span
+from ref3d.pipeline.simulator import simulate
 
 
 class Send(NamedTuple):

@@ -1,8 +1,15 @@
-"""The named schedules. Each is a function that lists rank r's actions, given p ranks,
-m micro-batches and v chunks per rank. With p = 2 and m = 4:
+"""The named schedules. Each is a function that lists one rank's actions, and nothing else.
+
+With two ranks and four micro-batches, where dots are idle time, the *bubble*:
 
     gpipe   F0 F1 F2 F3 .. .. B0 B1 B2 B3        1f1b   F0 F1 .. B0 F2 B1 F3 B2 .. B3
             .. F0 F1 F2 F3 B0 B1 B2 B3 ..               .. F0 B0 F1 B1 F2 B2 F3 B3 ..
+
+The two take equally long. But a micro-batch holds its activations from its F to its B, so GPipe
+holds all four at once, and 1F1B at most two. The other schedules shrink the bubble: by smaller
+stages, of which each rank has several *chunks*, or by filling it with work that can wait.
+
+As in the papers, r is the rank, p the number of ranks, m that of micro-batches, and v of chunks.
 """
 
 from collections import Counter
@@ -26,7 +33,9 @@ def breadth_first(r: int, p: int, m: int, v: int) -> list[Action]:
 
 def one_f_one_b(r: int, p: int, m: int, v: int) -> list[Action]:
     """Fill the pipeline, then free a micro-batch for each that enters (Narayanan et al. 2021)."""
-    forwards, backwards = ([Action(kind, i, r) for i in range(m)] for kind in "FB")
+    forwards = [Action("F", i, r) for i in range(m)]
+    backwards = [Action("B", i, r) for i in range(m)]
+    # The first gradient comes back once each later rank has had one micro-batch.
     return _alternate(forwards, backwards, warm_up=p - r - 1)
 
 
@@ -40,8 +49,10 @@ def interleaved(r: int, p: int, m: int, v: int) -> list[Action]:
 
 
 def _alternate(forwards: list[Action], backwards: list[Action], warm_up: int) -> list[Action]:
-    steady = [action for pair in zip(forwards[warm_up:], backwards) for action in pair]
-    return forwards[:warm_up] + steady + backwards[len(steady) // 2 :]
+    """Some forwards alone; then one forward, one backward; and then the backwards that are left."""
+    pairs = list(zip(forwards[warm_up:], backwards))
+    steady = [action for pair in pairs for action in pair]
+    return forwards[:warm_up] + steady + backwards[len(pairs) :]
 
 
 def zero_bubble_h1(r: int, p: int, m: int, v: int) -> list[Action]:
@@ -63,7 +74,7 @@ def zero_bubble_v(r: int, p: int, m: int, v: int) -> list[Action]:
     The first rank also holds the loss, and can start backward at once (the same paper).
     Capitals below are actions of the early stage, and small letters those of the late one.
     """
-    m = max(m, 2 * p - 1)
+    m = max(m, 2 * p - 1)  # the pattern needs this many; `actions_of` drops the spare ones
     fill = "F" * (2 * (p - r) - 1) + "fF" * r + "fbw" * (p - r)
     steady = "FBWfbw" * (m - 2 * p + r + 1) + "BWfbw" * (p - r - 1)
     drain = "Bb" * r + "BW" * (p - r) + "w" * r + "W" * r
@@ -94,7 +105,8 @@ MAX_SIZE = 2**18  # of pp × microbatches × chunks
 def check_schedule(name: str, pp: int, microbatches: int, chunks: int | None) -> int:
     """Refuse what `make_schedule` could not make. Return the chunks per rank."""
     check_choice("schedule", name, SCHEDULES)
-    p, m = whole_number("pp", pp, 1), whole_number("microbatches", microbatches, 1)
+    p = whole_number("pp", pp, 1)
+    m = whole_number("microbatches", microbatches, 1)
     fixed = SCHEDULES[name][1]
     v = (fixed or 2) if chunks is None else whole_number("chunks", chunks, 1)
     if fixed not in (None, v):

@@ -4,16 +4,9 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from fractions import Fraction
 from itertools import accumulate
-from typing import NamedTuple
 
 from ref3d.errors import UsageError, UsageTypeError, check_number
-from ref3d.pipeline.actions import Action, Schedule
-
-
-class Span(NamedTuple):
-    action: Action
-    start: float
-    end: float
+from ref3d.pipeline.actions import Schedule, Span
 
 
 @dataclass(frozen=True)
@@ -26,9 +19,9 @@ class Timeline:
     peak_activations: list[float]
 
     def __str__(self) -> str:
-        from ref3d.pipeline.drawing import as_text  # which needs this module
+        from ref3d.pipeline.drawing import as_text  # only now, since rich is slow to load
 
-        return as_text(self, width=100).plain
+        return as_text(self.spans, self.makespan, width=100).plain
 
     @property
     def bubble(self) -> float:

@@ -201,6 +201,25 @@ def test_the_embeddings_gradient(rng, tokens, width, length, dtype, share):
     assert_twins_agree(lambda kernels: [kernels.scatter_add(values, rows, wanted, length)])
 
 
+@covers("sum_of_squares")
+@examples(30)
+@given(rngs, row_counts, st.sampled_from([0, 1, 100]))
+def test_the_sum_of_squares(rng, rows, width):
+    x = normal(rng, (rows, width), np.float64).T
+    assert_twins_agree(lambda kernels: [np.asarray(kernels.sum_of_squares(x))])
+
+
+@covers("adamw_update")
+@examples(40)
+@given(rngs, row_counts, widths, dtypes, st.sampled_from([0, 0.1]), st.sampled_from([1, 2, 9999]))
+def test_adamws_update(rng, rows, width, dtype, decay, step):
+    weight, grad, m, root = (normal(rng, (rows, width), dtype) for _ in range(4))
+    options = {"lr": 0.01, "betas": (0.8, 0.95), "eps": 1e-3, "decay": decay, "step": step}
+    assert_twins_agree(
+        lambda kernels: kernels.adamw_update(weight.copy(), grad, m.copy(), root**2, **options)
+    )
+
+
 @covers("column_sums")
 @examples(30)
 @given(rngs, row_counts, st.sampled_from([0, 1, 100]), dtypes)

@@ -62,10 +62,18 @@ def test_no_two_matrices_start_alike_and_the_seed_changes_them():
 
 
 @pytest.mark.parametrize(
-    ("ids_on_tp", "each_way"),
-    [({}, {"all_reduce": 2}), ({"tp": Shard(1)}, {"all_gather": 2, "reduce_scatter": 2})],
+    ("ids_on_tp", "forward", "backward"),
+    [
+        ({}, {"all_reduce": 2}, {"all_reduce": 2}),
+        # Backward gathers the two matmuls' inputs again.
+        (
+            {"tp": Shard(1)},
+            {"all_gather": 2, "reduce_scatter": 2},
+            {"all_gather": 4, "reduce_scatter": 2},
+        ),
+    ],
 )
-def test_each_layer_makes_exactly_megatrons_collectives(ids_on_tp, each_way):
+def test_each_layer_makes_exactly_megatrons_collectives(ids_on_tp, forward, backward):
     def count(mesh, layers):
         model = GPT(mesh, replace(TINY, layers=layers, dropout=0.1))
         start = mesh.comm.stats()
@@ -77,8 +85,8 @@ def test_each_layer_makes_exactly_megatrons_collectives(ids_on_tp, each_way):
     def one_more_layer(mesh):
         return [(more - fewer).calls for fewer, more in zip(count(mesh, 2), count(mesh, 3))]
 
-    expected = {(call, "tp"): number for call, number in each_way.items()}
-    assert on_mesh(one_more_layer, dp=2, tp=2) == [[expected, expected]] * 4
+    expected = [{(call, "tp"): n for call, n in way.items()} for way in (forward, backward)]
+    assert on_mesh(one_more_layer, dp=2, tp=2) == [expected] * 4
 
 
 def test_the_plan_lists_placements_and_collectives_and_leaves_no_trace():

@@ -57,6 +57,8 @@ def fault(check, owner, name):
 
 @fault(check_tensors, reductions.total, "_kernel")
 def unequal_shards_weighted_equally(right, x, *, dims, count=None):
+    if count is None:
+        return right(x, dims=dims)
     shards = round(count / x.size)
     return x.mean(dims) / shards
 

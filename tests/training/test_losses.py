@@ -12,6 +12,7 @@ from ref3d.testing import assert_trains_like_dense
 from ref3d.training import Layout, Trainer
 
 [(INPUTS, TARGETS)] = token_batches(TINY, 4, steps=1)
+TARGETS[1, :2] = -100  # so that the rows differ in how many targets count
 LAYOUTS = [Layout(pp=2), Layout(dp=2, tp=2, microbatches=2, zero=2)]
 
 

@@ -20,7 +20,7 @@ X = np.random.default_rng(0).standard_normal((6, 8))
 USES = {
     "plain": lambda x, w: x @ w,
     "transposed": lambda x, w: x @ w.T,
-    "cast": lambda x, w: x @ w.astype("float32").astype("float64"),
+    "cast": lambda x, w: x @ w.astype(np.longdouble).astype("float64"),
     "reshaped": lambda x, w: x @ w.reshape(2, 4, 8).permute(1, 0, 2).reshape(8, 8),
     "sliced": lambda x, w: x * w[0] * w[:, 1],
     "scaled": lambda x, w: x @ (w / 3).T,

@@ -16,7 +16,7 @@ def sum_of_squares(x: np.ndarray) -> np.ndarray:
     """A dot product needs no array of squares. A block's sum is short enough for float32."""
     flat = x.reshape(-1)
     total = 0.0
-    for block in row_blocks(flat):
+    for block in row_blocks(flat.shape):
         total += float(flat[block] @ flat[block])
     return np.array(total)
 
@@ -38,7 +38,7 @@ def adamw_update(
     correction = math.sqrt(1 - beta2**step)
     step_size = lr * correction / (1 - beta1**step)
     all_w, all_g, all_m, all_v = (each.reshape(-1) for each in (weight, grad, m, v))
-    for block in row_blocks(all_w):
+    for block in row_blocks(all_w.shape):
         w, g, mean, square = all_w[block], all_g[block], all_m[block], all_v[block]
         scratch = (1 - beta1) * g
         mean *= beta1
