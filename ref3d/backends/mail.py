@@ -1,8 +1,14 @@
 """A whole backend from two primitives: put a message in a rank's mailbox, and get one from ours.
 
-With no shared memory for a watcher to read, ranks tell rank 0 when they have waited a while: for
-whom, and how many messages they have sent to and had from each rank. Where two ranks' counts
-agree, nothing is on its way between them, and the usual search for a deadlock holds.
+With no shared memory for a watcher to read, deadlocks are found by mail too. A rank that has waited
+a while tells rank 0 for whom, and how many messages it has sent to and had from each rank. Such a
+report may be stale when it is read, and the counts show that:
+
+    rank 1: "I wait for rank 2, and have had 5 from it"
+    rank 2: "I have sent 6 to rank 1"     one is on its way, and may wake rank 1
+    rank 2: "I have sent 5 to rank 1"     nothing is: rank 1 really waits for rank 2
+
+Only waits of the second kind go to the usual search, in comm/deadlock.py.
 """
 
 import pickle
@@ -19,10 +25,10 @@ from ref3d.comm.deadlock import find_deadlock, timed_out
 from ref3d.comm.transport import SENT, Request, Tag, Transport, Wait
 from ref3d.errors import Ref3dError
 
-REPORT_SECONDS = 0.3
+REPORT_SECONDS = 0.3  # of silence, after which a rank tells rank 0 what it waits for
 
 LABEL = struct.Struct("4q")  # kind, sender, tag (two numbers)
-DATA, STATUS, RESULT, FAILURE = range(4)
+DATA, STATUS, RESULT, FAILURE = range(4)  # the kinds; only DATA is the program's own
 
 
 class Mailbox(Protocol):
@@ -36,25 +42,35 @@ class Mailbox(Protocol):
 
 
 class Status(NamedTuple):
+    """A rank's report to rank 0."""
+
     waits: list[Wait] | None  # None once the rank has returned
-    sent: list[int]
-    received: list[int]
+    sent: list[int]  # DATA messages, to each rank
+    received: list[int]  # and from each
 
 
 class _Stop(BaseException):
-    """Unwinds a rank because the run has failed."""
+    """Unwinds a rank because the run has failed. A program's `except Exception` lets it pass."""
 
-    def __init__(self, error: Ref3dError, known: bool) -> None:
-        self.error, self.known = error, known
+    def __init__(self, error: Ref3dError, others_know: bool) -> None:
+        self.error = error
+        self.others_know = others_know
 
 
 class MailTransport(Transport):
     def __init__(self, mailbox: Mailbox, rank: int, job: Job) -> None:
-        self.rank, self.size, self._mailbox, self._job = rank, job.world_size, mailbox, job
-        self._matcher, self._began = Matcher(), time.monotonic()
-        self._sent, self._received = [0] * self.size, [0] * self.size
-        self._statuses: dict[int, Status] = {}
+        self.rank = rank
+        self.size = job.world_size
+        self._mailbox = mailbox
+        self._job = job
+        self._began = time.monotonic()
+        self._matcher = Matcher()
+        self._sent = [0] * self.size
+        self._received = [0] * self.size
+        self._statuses: dict[int, Status] = {}  # on rank 0, the latest from each rank
         self._results: dict[int, Any] = {}
+
+    # The program's messages
 
     def send(self, dst: int, tag: Tag, data: bytes | memoryview, head: bytes = b"") -> Request:
         self._sent[dst] += 1
@@ -65,20 +81,13 @@ class MailTransport(Transport):
         return self._matcher.expect(src, tag, into)
 
     def poll(self) -> None:
-        while self._take(0) is not None:
+        while self._read_one(0) is not None:
             pass
 
     def sleep(self, waits: Callable[[], list[Wait]]) -> None:
-        self._idle(waits, lambda kind: kind == DATA)
+        self._read_until(lambda kind: kind == DATA, waits)
 
-    def _idle(self, waits: Callable[[], list[Wait] | None], wakes: Callable[[int], bool]) -> None:
-        reported = None
-        while (kind := self._take(REPORT_SECONDS)) is None or not wakes(kind):
-            if kind is None and reported != self._received:
-                reported = list(self._received)
-                self.report(waits())
-            if self.rank == 0:
-                self._judge()
+    # The end of the run
 
     def report(self, waits: list[Wait] | None) -> None:
         """Tell rank 0 what this rank waits for, or with None that its function has returned."""
@@ -86,57 +95,88 @@ class MailTransport(Transport):
 
     def listen(self, seconds: float) -> None:
         """Pause, but still hear of a failure, and on rank 0 still look for a deadlock."""
-        self._take(seconds)
+        self._read_one(seconds)
         if self.rank == 0:
-            self._judge()
-
-    def _judge(self) -> None:
-        statuses, job = self._statuses, self._job
-
-        def unanswered(rank: int, wait: Wait) -> Wait:
-            """Leave out the peers whose counts say that something has been sent since."""
-            got = statuses[rank].received
-            peers = [p for p in wait.peers if p in statuses and statuses[p].sent[rank] == got[p]]
-            return wait._replace(peers=tuple(peers))
-
-        asleep = {rank: own.waits for rank, own in statuses.items() if own.waits is not None}
-        returned = statuses.keys() - asleep.keys()
-        certain = {rank: [unanswered(rank, w) for w in waits] for rank, waits in asleep.items()}
-        error: Ref3dError | None = find_deadlock(certain, returned)
-        if not error and job.timeout is not None and time.monotonic() - self._began > job.timeout:
-            error = timed_out(job.timeout, self.size, asleep, self._results.keys())
-        if error:
-            raise _Stop(error, known=False)
-
-    def _put(self, dst: int, kind: int, data: bytes) -> None:
-        self._mailbox.put(dst, LABEL.pack(kind, self.rank, 0, 0) + data)
-
-    def _take(self, seconds: float) -> int | None:
-        """Deal with one message, and return its kind."""
-        if (message := self._mailbox.get(seconds)) is None:
-            return None
-        (kind, src, *tag), data = LABEL.unpack_from(message), memoryview(message)[LABEL.size :]
-        if kind == DATA:
-            self._received[src] += 1
-            self._matcher.arrive(src, (tag[0], tag[1]), data)
-        elif kind == STATUS:
-            self._statuses[src] = pickle.loads(data)
-        elif kind == RESULT:
-            self._results[src] = self._job.unpickle_result(src, data)
-        else:
-            raise _Stop(unpack_error(data), known=True)
-        return kind
+            self._stop_if_stuck()
 
     def share_results(self, pickled: bytes) -> list[Any]:
+        """Give every rank our result, and wait for all of theirs."""
         for dst in range(self.size):
             self._put(dst, RESULT, pickled)
-        self._idle(lambda: None, lambda kind: len(self._results) == self.size)
+        self._read_until(lambda kind: len(self._results) == self.size, waits=lambda: None)
         return [self._results[rank] for rank in range(self.size)]
 
     def share_failure(self, error: Ref3dError) -> None:
         for dst in range(self.size):
             if dst != self.rank:
                 self._put(dst, FAILURE, pack_error(error))
+
+    # The mailbox
+
+    def _put(self, dst: int, kind: int, data: bytes) -> None:
+        self._mailbox.put(dst, LABEL.pack(kind, self.rank, 0, 0) + data)
+
+    def _read_one(self, seconds: float) -> int | None:
+        """Act on the next message, and return its kind; or None if none comes in this time."""
+        message = self._mailbox.get(seconds)
+        if message is None:
+            return None
+        kind, src, context, number = LABEL.unpack_from(message)
+        data = memoryview(message)[LABEL.size :]
+        if kind == DATA:
+            self._received[src] += 1
+            self._matcher.arrive(src, (context, number), data)
+        elif kind == STATUS:
+            self._statuses[src] = pickle.loads(data)
+        elif kind == RESULT:
+            self._results[src] = self._job.unpickle_result(src, data)
+        else:
+            raise _Stop(unpack_error(data), others_know=True)
+        return kind
+
+    def _read_until(
+        self, ends_wait: Callable[[int], bool], waits: Callable[[], list[Wait] | None]
+    ) -> None:
+        """Read messages until `ends_wait(kind)`. In a silence, tell rank 0 what we wait for."""
+        reported_counts = None
+        while True:
+            kind = self._read_one(REPORT_SECONDS)
+            if kind is not None and ends_wait(kind):
+                return
+            if kind is None and reported_counts != self._received:  # the same news goes only once
+                reported_counts = list(self._received)
+                self.report(waits())
+            if self.rank == 0:
+                self._stop_if_stuck()
+
+    # On rank 0
+
+    def _stop_if_stuck(self) -> None:
+        asleep = {}
+        returned = set()
+        for rank, status in self._statuses.items():
+            if status.waits is None:
+                returned.add(rank)
+            else:
+                asleep[rank] = status.waits
+
+        confirmed = {rank: [self._confirm(rank, wait) for wait in asleep[rank]] for rank in asleep}
+        deadlock = find_deadlock(confirmed, returned)
+        if deadlock:
+            raise _Stop(deadlock, others_know=False)
+
+        timeout = self._job.timeout
+        if timeout is not None and time.monotonic() - self._began > timeout:
+            error = timed_out(timeout, self.size, asleep, self._results.keys())
+            raise _Stop(error, others_know=False)
+
+    def _confirm(self, rank: int, wait: Wait) -> Wait:
+        """`wait`, with only those peers whose counts show that nothing is on its way to `rank`."""
+        statuses = self._statuses
+        received = statuses[rank].received
+        reported = [peer for peer in wait.peers if peer in statuses]
+        silent = [peer for peer in reported if statuses[peer].sent[rank] == received[peer]]
+        return Wait(wait.header, tuple(silent))
 
 
 def run_rank(job: Job, rank: int, mailbox: Mailbox, *, local_rank: int | None = None) -> list[Any]:
@@ -157,11 +197,12 @@ def run_and_report(run: RankRun, mailbox: Mailbox) -> list[Any]:
         transport.report(waits=None)
         run.wait_for_device(pause=transport.listen)
         return transport.share_results(run.job.pickle_result(run.rank, result))
-    except Ref3dError as raised:
-        cause = raised.__cause__
-        error, known = (cause.error, cause.known) if isinstance(cause, _Stop) else (raised, False)
-    except _Stop as stop:
-        error, known = stop.error, stop.known
-    if not known:
-        transport.share_failure(error)
-    raise error
+    except Ref3dError as error:
+        # `run` blames this rank for all that unwinds it, even a stop that came from elsewhere.
+        cause = error.__cause__
+        stop = cause if isinstance(cause, _Stop) else _Stop(error, others_know=False)
+    except _Stop as raised:
+        stop = raised
+    if not stop.others_know:
+        transport.share_failure(stop.error)
+    raise stop.error

@@ -2,6 +2,9 @@
 
 `launch` then runs this process's rank, and returns every rank's result. MPI only carries the mail.
 The collectives are ref3d's own, so they give the same bits as on `shm`, in any dtype.
+
+No parent watches these processes, and one that fails alone would leave the others waiting. So every
+failure ends in one of two ways: all processes raise the same error, or MPI aborts the job.
 """
 
 import atexit
@@ -19,20 +22,18 @@ from ref3d.backends import launcher, mail, streams
 from ref3d.backends.cuda import gpu_problem
 from ref3d.backends.job import Job, pack_error, unpack_error
 from ref3d.backends.machine import cores
+from ref3d.backends.mpi_mailbox import MpiMailbox
 from ref3d.backends.rank import RankRun
 from ref3d.errors import Ref3dError, UnavailableError, UsageError
 
 GRACE_SECONDS = 3  # for the other ranks to notice a failure, before the job is aborted
+ABORT_STATUS = 3
 
-# Open MPI counts a message's bytes in a C int, which ends below 2 GiB. So a longer message goes
-# as its length and then its pieces, and MPI's tag tells the three apart.
-PIECE_BYTES = 2**30
-WHOLE, LENGTH, PIECE = range(3)
-
-_shared: list[BaseException] = []  # the last error that every process has raised
+_raised_by_all: list[BaseException] = []  # the last such error, if there has been one
 
 
 def problem() -> str | None:
+    """Why MPI cannot be used here, and what to install; None if it can."""
     try:
         import mpi4py
         import threadpoolctl  # noqa: F401
@@ -59,83 +60,40 @@ def _start() -> tuple[Any, Any]:
 
     def end_the_job(kind: Any, error: BaseException, frames: Any) -> None:
         """One process that dies of an exception would leave the others waiting for it."""
-        if error not in _shared or MPI.COMM_WORLD.rank == 0:
-            previous_hook(kind, error, frames)
-        if error not in _shared and MPI.COMM_WORLD.size > 1:
+        if error in _raised_by_all:
+            if MPI.COMM_WORLD.rank == 0:  # one traceback is enough
+                previous_hook(kind, error, frames)
+            return
+        previous_hook(kind, error, frames)
+        if MPI.COMM_WORLD.size > 1:
             _abort(MPI)
 
     sys.excepthook = end_the_job
     return MPI, MPI.COMM_WORLD.Split_type(MPI.COMM_TYPE_SHARED)
 
 
+def _world() -> Any:
+    MPI, _ = _start()
+    return MPI.COMM_WORLD
+
+
 def _abort(MPI: Any, error: BaseException | None = None) -> None:
+    """End every process of the job, having shown `error` if there is one."""
     if error:
         with contextlib.suppress(OSError):  # the job must end even if nobody hears why
             print("".join(traceback.format_exception(error, chain=False)), file=sys.__stderr__)
     streams.flush()
     time.sleep(0.1)  # for mpiexec to pass that on
-    MPI.COMM_WORLD.Abort(3)
-
-
-class MpiMailbox:
-    def __init__(self, MPI: Any, spin: bool) -> None:
-        self._comm = MPI.COMM_WORLD.Dup()
-        self._spin = spin
-        self._status = MPI.Status()
-        self._sending: list[Any] = []
-
-    def put(self, dst: int, message: bytes) -> None:
-        if len(message) <= PIECE_BYTES:
-            self._send(dst, WHOLE, message)
-        else:
-            self._send(dst, LENGTH, len(message).to_bytes(8))
-            for piece in _pieces(message):
-                self._send(dst, PIECE, piece)
-
-    def _send(self, dst: int, tag: int, data: bytes | memoryview) -> None:
-        # In synchronous mode, "done" means received, which `close` relies on.
-        self._sending.append(self._comm.Issend(data, dst, tag))
-
-    def get(self, seconds: float) -> bytearray | None:
-        began = time.monotonic()
-        while (found := self._comm.Improbe(status=self._status)) is None:
-            self._sending = [request for request in self._sending if not request.Test()]
-            if (waited := time.monotonic() - began) >= seconds:
-                return None
-            if waited > 0.001 or not self._spin:  # a blocking MPI call would use a whole core
-                time.sleep(min(waited / 8, 0.005))
-        message = bytearray(self._status.Get_count())
-        found.Recv(message)
-        if self._status.Get_tag() == LENGTH:
-            message = bytearray(int.from_bytes(message))
-            for piece in _pieces(message):  # one sender's messages arrive in order
-                self._comm.Recv(piece, self._status.Get_source(), PIECE)
-        return message
-
-    def close(self, patience: float) -> bool:
-        """Wait for all ranks to come here, dropping their mail. Return whether they did."""
-        barrier, deadline = None, time.monotonic() + patience
-        while not (barrier and barrier.Test()):
-            self.get(0.002)
-            if not self._sending and barrier is None:
-                barrier = self._comm.Ibarrier()
-            if time.monotonic() > deadline:
-                return False
-        self._comm.Free()
-        return True
-
-
-def _pieces(message: bytes | bytearray) -> list[memoryview]:
-    view = memoryview(message)
-    return [view[start : start + PIECE_BYTES] for start in range(0, len(view), PIECE_BYTES)]
+    MPI.COMM_WORLD.Abort(ABORT_STATUS)
 
 
 def run(job: Job) -> list[Any]:
     MPI, machine = _start()
-    _meet(None)  # before any other collective, since a process that has failed waits in this one
+    # This comes before any other collective, since a process that has failed is waiting in it.
+    _raise_in_all(None)
     views = machine.allgather(os.environ.get("CUDA_VISIBLE_DEVICES"))
     gpu, gpus_needed = launcher.choose_gpu(views, machine.rank)
-    _meet(_wrong_size(job.world_size) or _too_few_gpus(job, gpus_needed))
+    _raise_in_all(_wrong_size(job.world_size) or _too_few_gpus(job, gpus_needed))
     # MPI moves mail only while we call it, so all must be delivered before NCCL's release blocks.
     with RankRun(job, MPI.COMM_WORLD.rank, local_rank=gpu) as rank_run:
         return _run_and_deliver(rank_run)
@@ -145,26 +103,40 @@ def _run_and_deliver(rank_run: RankRun) -> list[Any]:
     from threadpoolctl import threadpool_limits
 
     MPI, machine = _start()
-    job = rank_run.job
     mailbox = MpiMailbox(MPI, spin=machine.size <= cores())
-    # Ranks notice the timeout only while they wait. This is for one that never does.
-    late = Ref3dError(f"timeout: rank {MPI.COMM_WORLD.rank} did not finish within {job.timeout} s")
-    alarm = threading.Timer((job.timeout or 0) + 2 * GRACE_SECONDS, _abort, (MPI, late))
-    if job.timeout is not None:
-        alarm.start()
-    try:
-        with threadpool_limits(max(1, min(cores(), (os.cpu_count() or 1) // machine.size))):
-            results = mail.run_and_report(rank_run, mailbox)
-    except Ref3dError as error:
-        if not mailbox.close(GRACE_SECONDS):
-            time.sleep(0.5 * (getattr(error, "rank", 0) != MPI.COMM_WORLD.rank))  # one tells it
-            _abort(MPI, error)
-        _shared[:] = [error]
-        raise
-    finally:
-        alarm.cancel()
+    # mpiexec may have bound us to some cores, or have left all to share the whole machine.
+    fair_share = (os.cpu_count() or 1) // machine.size
+    blas_threads = max(1, min(cores(), fair_share))
+    with _aborting_after(rank_run.job.timeout):
+        try:
+            with threadpool_limits(blas_threads):
+                results = mail.run_and_report(rank_run, mailbox)
+        except Ref3dError as error:
+            all_have_noticed = mailbox.close(GRACE_SECONDS)
+            if not all_have_noticed:
+                if getattr(error, "rank", 0) != MPI.COMM_WORLD.rank:
+                    time.sleep(0.5)  # the rank at fault goes first, so the error is shown once
+                _abort(MPI, error)
+            _raised_by_all[:] = [error]
+            raise
     mailbox.close(float("inf"))
     return results
+
+
+@contextlib.contextmanager
+def _aborting_after(timeout: float | None) -> Iterator[None]:
+    """Ranks notice the timeout only while they wait. This is for one that never does."""
+    if timeout is None:
+        yield
+        return
+    MPI, _ = _start()
+    error = Ref3dError(f"timeout: rank {MPI.COMM_WORLD.rank} did not finish within {timeout} s")
+    alarm = threading.Timer(timeout + 2 * GRACE_SECONDS, _abort, (MPI, error))
+    alarm.start()
+    try:
+        yield
+    finally:
+        alarm.cancel()
 
 
 def check_started(world_size: int) -> None:
@@ -174,7 +146,7 @@ def check_started(world_size: int) -> None:
 
 
 def _wrong_size(world_size: int) -> Ref3dError | None:
-    processes = _start()[0].COMM_WORLD.size
+    processes = _world().size
     if processes == 1 and launcher.started_several():
         return UsageError(
             "several processes were started, but MPI has not joined them, so each is alone; "
@@ -195,16 +167,19 @@ def _too_few_gpus(job: Job, gpus_needed: int) -> Ref3dError | None:
     return None
 
 
-def _meet(own: Ref3dError | None) -> None:
-    """If any process has an error, raise the first such in all of them."""
-    world = _start()[0].COMM_WORLD
-    for packed in filter(None, world.allgather(own and pack_error(own))):
-        _shared[:] = [unpack_error(packed)]
-        raise _shared[0]
+def _raise_in_all(own: Ref3dError | None) -> None:
+    """If any process has an error, raise the first such in all. All must call this."""
+    own_packed = None if own is None else pack_error(own)
+    for packed in _world().allgather(own_packed):
+        if packed is not None:
+            error = unpack_error(packed)
+            _raised_by_all[:] = [error]
+            raise error
 
 
 def is_first() -> bool:
-    world = _start()[0].COMM_WORLD
+    """Whether this is the process that prints and writes files for all."""
+    world = _world()
     if world.size == 1:  # processes that MPI has failed to join are each its rank 0
         return launcher.is_first()
     return world.rank == 0
@@ -216,7 +191,7 @@ def in_unison() -> Iterator[None]:
     try:
         yield
     except Ref3dError as error:
-        if error in _shared:
+        if error in _raised_by_all:
             raise
-        _meet(error)  # the others come here too, or to their next `launch`
-    _meet(None)
+        _raise_in_all(error)  # the others come here too, or to their next `launch`
+    _raise_in_all(None)

@@ -2,6 +2,12 @@
 
 A rank keeps its turn until it must wait for a message. So a run is repeatable, `breakpoint()`
 works, and a deadlock shows the moment that nobody can take the turn.
+
+               its turn comes               its function ends
+    ready  ------------------->  running  -------------------->  returned
+      ^                             |
+      |    its message arrives      | it must wait
+      +---------  asleep  <---------+
 """
 
 import ctypes
@@ -28,7 +34,7 @@ WATCH_SECONDS = 0.2
 
 
 class _Stop(BaseException):
-    """Unwinds a rank because the run has failed elsewhere."""
+    """Unwinds a rank because the run has failed elsewhere. `except Exception` lets it pass."""
 
 
 class Turns:
@@ -37,36 +43,37 @@ class Turns:
     def __init__(self, size: int, order_seed: int | None) -> None:
         self.transports = [ThreadTransport(self, rank, size) for rank in range(size)]
         self.ready = deque(range(size))
-        self.asleep: dict[int, Callable[[], list[Wait]]] = {}
-        self.returned: set[int] = set()
-        self.random = None if order_seed is None else random.Random(order_seed)
         self.running: int | None = None
+        self.asleep: dict[int, Callable[[], list[Wait]]] = {}  # each can say what it waits for
+        self.returned: set[int] = set()
         self.error: BaseException | None = None
         self.over = threading.Event()
-        self.changing = threading.RLock()  # lets the watching thread see a consistent state
-        self._gates = [
-            SimpleQueue[None]() for _ in range(size)
-        ]  # a rank's turn arrives in its gate
+        self.lock = threading.RLock()  # lets the watching thread see a consistent state
+        self._random = None if order_seed is None else random.Random(order_seed)
+        # A rank's thread blocks on its gate, until its turn is put there.
+        self._gates = [SimpleQueue[None]() for _ in range(size)]
 
     def wake(self, rank: int) -> None:
-        if self.asleep.pop(rank, None):
+        if rank in self.asleep:
+            del self.asleep[rank]
             self.ready.append(rank)
 
-    def hand_over(self) -> None:
-        with self.changing:
-            if self.ready:
-                if self.random:
-                    self.ready.rotate(self.random.randrange(len(self.ready)))
-                self.running = self.ready.popleft()
-                self._gates[self.running].put(None)
-            else:
+    def pass_turn(self) -> None:
+        """Let the next ready rank run. If there is none, all have returned or are deadlocked."""
+        with self.lock:
+            if not self.ready:
                 self.running = None
                 self.end(find_deadlock(self.waits(), self.returned))
+                return
+            if self._random:
+                self.ready.rotate(self._random.randrange(len(self.ready)))
+            self.running = self.ready.popleft()
+            self._gates[self.running].put(None)
 
     def await_turn(self, rank: int) -> None:
         if not self.error:
             self._gates[rank].get()
-        if self.error:
+        if self.error:  # `end` opens every gate
             raise _Stop
 
     def waits(self) -> dict[int, list[Wait]]:
@@ -74,7 +81,7 @@ class Turns:
 
     def end(self, error: BaseException | None) -> None:
         """End the run. The first error stands, and unwinds every rank that is left."""
-        with self.changing:
+        with self.lock:
             self.error = self.error or error
             for gate in self._gates:
                 gate.put(None)
@@ -82,15 +89,21 @@ class Turns:
 
 
 class ThreadTransport(Transport):
+    """To send is to copy the message straight to the receiver, which is not running."""
+
     def __init__(self, turns: Turns, rank: int, size: int) -> None:
-        self.rank, self.size, self._turns = rank, size, turns
+        self.rank = rank
+        self.size = size
+        self._turns = turns
         self._matcher = Matcher()
-        self._news = False
+        self._news = False  # whether a receive has been filled since the last poll
 
     def send(self, dst: int, tag: Tag, data: bytes | memoryview, head: bytes = b"") -> Request:
         peer = self._turns.transports[dst]
-        with self._turns.changing:
-            if peer._matcher.arrive(self.rank, tag, head + data if head else data):
+        message = head + data if head else data
+        with self._turns.lock:
+            was_awaited = peer._matcher.arrive(self.rank, tag, message)
+            if was_awaited:
                 peer._news = True
                 self._turns.wake(dst)
         return SENT
@@ -99,6 +112,7 @@ class ThreadTransport(Transport):
         return self._matcher.expect(src, tag, into)
 
     def poll(self) -> None:
+        """Senders have moved the bytes already. This only checks that the run goes on."""
         if self._turns.error:
             raise _Stop
         if self.rank in self._turns.returned:
@@ -107,22 +121,24 @@ class ThreadTransport(Transport):
 
     def sleep(self, waits: Callable[[], list[Wait]]) -> None:
         if not self._news:
-            with self._turns.changing:
+            with self._turns.lock:
                 self._turns.asleep[self.rank] = waits
-            self._turns.hand_over()
+            self._turns.pass_turn()
             self._turns.await_turn(self.rank)
 
     def pause(self) -> None:
+        """A rank that polls `done()` never sleeps, and would otherwise keep the turn for ever."""
         self._turns.ready.append(self.rank)
-        self._turns.hand_over()
+        self._turns.pass_turn()
         self._turns.await_turn(self.rank)
 
 
 def solo() -> Communicator:
     """A group of one rank, for use without `launch`."""
-    turns = Turns(1, None)
+    turns = Turns(1, order_seed=None)
     turns.ready.clear()  # the caller has the turn
-    return Communicator(Endpoint(turns.transports[0], Device(), on_one_machine=True), [0])
+    endpoint = Endpoint(turns.transports[0], Device(), on_one_machine=True)
+    return Communicator(endpoint, members=[0])
 
 
 def run(job: Job) -> list[Any]:
@@ -133,12 +149,12 @@ def run(job: Job) -> list[Any]:
         try:
             turns.await_turn(rank)
             # These ranks never use NCCL, so none of this can wait for another rank's GPU.
-            with output.as_rank(rank, output.show), RankRun(job, rank, rank) as run:
+            with output.as_rank(rank, output.show), RankRun(job, rank, local_rank=rank) as run:
                 results[rank] = run.call(turns.transports[rank])
                 run.wait_for_device()
-            with turns.changing:
+            with turns.lock:
                 turns.returned.add(rank)
-                turns.hand_over()
+                turns.pass_turn()
         except Ref3dError as error:
             turns.end(error)
         except _Stop:
@@ -152,18 +168,15 @@ def run(job: Job) -> list[Any]:
         try:
             for thread in threads:
                 thread.start()
-            turns.hand_over()
+            turns.pass_turn()
             _watch(turns, job)
-        except BaseException as error:
+        except BaseException as error:  # what the watch has found, or Ctrl-C
             turns.end(error)
             if turns.running is not None:
                 _interrupt(threads[turns.running])
             raise
         finally:
-            patience = time.monotonic() + 1  # a rank inside a long native call cannot be stopped
-            for thread in threads:
-                if thread.is_alive():
-                    thread.join(max(0, patience - time.monotonic()))
+            _join(threads)
     if turns.error:
         raise turns.error
     return results
@@ -173,12 +186,20 @@ def _watch(turns: Turns, job: Job) -> None:
     """Wait for the end. Meanwhile look for ranks that are stuck while another keeps running."""
     began = time.monotonic()
     while not turns.over.wait(WATCH_SECONDS):
-        with turns.changing:
+        with turns.lock:
             waits = turns.waits()
             if deadlock := find_deadlock(waits, turns.returned):
                 raise deadlock
             if job.timeout is not None and time.monotonic() - began > job.timeout:
                 raise timed_out(job.timeout, job.world_size, waits, turns.returned)
+
+
+def _join(threads: list[threading.Thread]) -> None:
+    """Wait a second at most, since a rank inside a long native call cannot be stopped."""
+    deadline = time.monotonic() + 1
+    for thread in threads:
+        if thread.is_alive():
+            thread.join(max(0, deadline - time.monotonic()))
 
 
 def _interrupt(thread: threading.Thread) -> None:

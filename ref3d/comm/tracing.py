@@ -15,7 +15,7 @@ def traced(recorder: Recorder, link: Link, task: Task[T], x: Any) -> Task[T]:
     if call.is_collective and link.size == 1:
         return task  # there is no message to show
 
-    details = {
+    details: dict[str, Any] = {
         "input": _describe(recorder, x),
         "about": call.group,
         "options": ", ".join(f"{name}={value}" for name, value in call.options),
@@ -23,7 +23,7 @@ def traced(recorder: Recorder, link: Link, task: Task[T], x: Any) -> Task[T]:
     }
     if not call.is_collective:
         details["pair"] = _pair(link)
-    event = recorder.add("message", call.name, None, lines=recorder.lines(), **details)
+    event = recorder.add("message", call.name, lines=recorder.lines(), **details)
     sent: Counter[int] = Counter()
     link.traced_bytes = sent
 

@@ -170,8 +170,8 @@ def test_each_mpi_process_may_launch_on_shm():
 
 def test_long_messages_go_in_pieces_and_keep_their_order():
     result = script(3, """
-        from ref3d.backends import mpi
-        mpi.PIECE_BYTES = 100
+        from ref3d.backends import mpi, mpi_mailbox
+        mpi_mailbox.PIECE_BYTES = 100
 
         class Limited:
             "An MPI that refuses long messages, as Open MPI does from 2 GiB."
@@ -184,7 +184,7 @@ def test_long_messages_go_in_pieces_and_keep_their_order():
                 return self.comm.Issend(data, *where)
 
         MPI, _ = mpi._start()
-        mailbox = mpi.MpiMailbox(MPI, spin=False)
+        mailbox = mpi_mailbox.MpiMailbox(MPI, spin=False)
         mailbox._comm = Limited(mailbox._comm)
 
         def mail_of(rank):
@@ -204,9 +204,9 @@ def test_long_messages_go_in_pieces_and_keep_their_order():
 
 def test_a_message_of_over_2_gib_arrives_whole():
     result = script(2, """
-        from ref3d.backends import mpi
+        from ref3d.backends import mpi, mpi_mailbox
         MPI, _ = mpi._start()
-        mailbox = mpi.MpiMailbox(MPI, spin=False)
+        mailbox = mpi_mailbox.MpiMailbox(MPI, spin=False)
         marked = [0, 2**30 - 1, 2**30, 2**31 - 1, 2**31, 2**31 + 4]
         if MPI.COMM_WORLD.rank == 0:
             message = np.zeros(2**31 + 5, np.uint8)  # pages that are never written take no memory

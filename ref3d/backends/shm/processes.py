@@ -1,8 +1,11 @@
 """The `shm` backend, as the caller of `launch` sees it.
 
-caller --- host --+-- rank 0       The host is a fresh interpreter. It has its BLAS threads
-                  +-- rank 1       set before NumPy loads, and never imports the caller's
-                  +-- ...          script, so no `__main__` guard is needed. See host.py.
+    caller --- host --+-- rank 0
+                      +-- rank 1
+
+The caller does not fork the ranks itself. It starts the host (host.py), a fresh interpreter, which
+can have its BLAS threads set before NumPy loads. The host never imports the caller's script, so
+that needs no `__main__` guard. One channel carries the job down, and prints, logs and results up.
 """
 
 import contextlib
@@ -35,24 +38,47 @@ KEEP_FREED_MEMORY = {"MALLOC_MMAP_THRESHOLD_": str(2**25), "MALLOC_TRIM_THRESHOL
 
 
 def run(job: Job) -> list[Any]:
-    parcel = Parcel(job)
+    parcel = Parcel(job)  # first, so that a job that cannot be pickled starts no process
     with _running_host(job.world_size) as channel:
-        return _converse(channel, job, parcel)
+        with _expecting_host():
+            parcel.send(channel)
+        return _collect_results(channel, job)
+
+
+def _collect_results(channel: Connection, job: Job) -> list[Any]:
+    """Pass on what the ranks say, until they have all finished or one has failed."""
+    results = {}
+    while True:
+        with _expecting_host():
+            message = channel.recv()
+        match message:
+            case "print", stream, text:
+                output.show(stream, text)
+            case "log", fields:
+                _log(logging.makeLogRecord(fields))
+            case "result", rank, pickled:
+                results[rank] = job.unpickle_result(rank, pickled)
+            case "error", packed:
+                raise unpack_error(packed)
+            case ("end",):
+                return [results[rank] for rank in range(job.world_size)]
 
 
 @contextlib.contextmanager
 def _running_host(ranks: int) -> Iterator[Connection]:
     """The channel to a new host, which has ended with all its ranks when the block is left."""
+    # With our import path, the host finds the same ref3d and the same modules of the user's.
     path = [os.path.abspath(entry) for entry in sys.path if isinstance(entry, str)]
     boot = f"import sys; sys.path[:] = {path!r}; from ref3d.backends.shm.host import main; main()"
     streams.reserve_descriptors()
     with contextlib.ExitStack() as cleanup:
-        lifeline = os.pipe()
-        for end in lifeline:
-            cleanup.callback(os.close, end)
+        # Nothing is written to this pipe. It closes when we end, even by SIGKILL; see lifetime.py.
+        lifeline, our_end = os.pipe()
+        cleanup.callback(os.close, lifeline)
+        cleanup.callback(os.close, our_end)
         ours, theirs = socket.socketpair()
         channel = cleanup.enter_context(Connection(ours.detach()))
-        inherited = [theirs.fileno(), lifeline[0]]
+        inherited = [theirs.fileno(), lifeline]
         # The host stays in our process group, so that Ctrl-Z pauses the ranks with us.
         with theirs, lifetime.holding_signals():
             host = subprocess.Popen(
@@ -77,40 +103,29 @@ def _stop(host: subprocess.Popen[bytes], channel: Connection) -> None:
 
 def _environment(ranks: int) -> dict[str, str]:
     """Share the cores among the ranks. A lower limit that the user has set stands."""
-    limits = [int(value) for name in BLAS_THREADS if (value := os.environ.get(name, "")).isdigit()]
-    threads = max(1, min([cores() // ranks, *limits]))
-    return KEEP_FREED_MEMORY | dict(os.environ) | dict.fromkeys(BLAS_THREADS, str(threads))
+    threads = cores() // ranks
+    for name in BLAS_THREADS:
+        limit = os.environ.get(name, "")
+        if limit.isdigit():
+            threads = min(threads, int(limit))
+    blas = dict.fromkeys(BLAS_THREADS, str(max(1, threads)))
+    return KEEP_FREED_MEMORY | dict(os.environ) | blas  # the later ones win
 
 
-def _converse(channel: Connection, job: Job, parcel: Parcel) -> Any:
-    """Send the job, then pass on what the ranks say until they have all finished."""
-
-    def ask(action: Any, *args: Any) -> Any:
-        try:
-            return action(*args)
-        except (EOFError, OSError):
-            raise CrashError(
-                "the process that hosts the ranks ended unexpectedly; it was killed, or it could "
-                "not start and has said why on standard error"
-            ) from None
-
-    ask(parcel.send, channel)
-    results = {}
-    while True:
-        match ask(channel.recv):
-            case "print", stream, text:
-                output.show(stream, text)
-            case "log", fields:
-                _log(logging.makeLogRecord(fields))
-            case "result", rank, pickled:
-                results[rank] = job.unpickle_result(rank, pickled)
-            case "error", packed:
-                raise unpack_error(packed)
-            case ("end",):
-                return [results[rank] for rank in range(job.world_size)]
+@contextlib.contextmanager
+def _expecting_host() -> Iterator[None]:
+    """In this block, a broken channel means that the host has died."""
+    try:
+        yield
+    except (EOFError, OSError):
+        raise CrashError(
+            "the process that hosts the ranks ended unexpectedly; it was killed, or it could "
+            "not start and has said why on standard error"
+        ) from None
 
 
 def _log(record: logging.LogRecord) -> None:
+    """Give a rank's record to the caller's handlers, or show it if there are none."""
     logger = logging.getLogger(record.name)
     if logger.hasHandlers():
         logger.handle(record)

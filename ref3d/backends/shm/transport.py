@@ -1,23 +1,15 @@
-"""The shared-memory transport: each rank has a double-buffered inbox.
+"""The shared-memory transport: to send is to copy into the receiver's inbox (inbox.py).
 
-              +---------------------------+
-    senders   | open half: record record  |   appended to under the owner's lock
-              +---------------------------+
-    owner     | closed half: record ...   |   `poll` swaps the halves once this one is used up
-              +---------------------------+
+    send   appends the message. What does not fit waits in a queue, and goes later, in chunks.
+    poll   reads the new records in our own inbox, and pairs them with receives.
+    recv   takes a message that has come, or leaves a request for `poll` to fill.
 
-A record is a small label and one chunk of a message. A message that came in one chunk is lent to
-its reader where it lies, so that a sum needs no copy of it. The lock is a semaphore that writer and
-reader share, which also orders their memory on ARM. An idle rank blocks on a second semaphore,
-its bell, and never with a timeout, which macOS lacks. The memory is an anonymous mapping made
-before the fork: it has no name, so it cannot outlive the ranks.
+A receive that brings no buffer gets a view of the inbox itself, if its message came in one chunk.
+So a sum reads its terms with no second copy. The price is bookkeeping: a half of the inbox cannot
+be reopened while a view of it is still to be taken.
 """
 
-import mmap
-import multiprocessing
 import os
-import pickle
-import struct
 from collections import deque
 from collections.abc import Callable
 from time import perf_counter
@@ -25,223 +17,177 @@ from typing import TypeAlias
 
 import numpy as np
 
+from ref3d.backends.shm.inbox import CROWDED, LABEL, LINE_BYTES, NEWS, Inbox, next_line
 from ref3d.comm.transport import SENT, Request, Tag, Transport, Wait
 
-HALF_BYTES = 3 * 1024 * 1024
-LEAST_CHUNK = 1024 * 1024  # a message up to this size waits for room, rather than be split
 LONGEST_HEAD = 64 * 1024
-STATUS_BYTES = 64 * 1024
 
 # A rank looks for news this long before it sleeps, and lets others run between its looks. A core
 # that has gone idle is slow to wake, so a rank that has one to itself keeps it for longer.
 SPIN_SECONDS = {"own core": 0.02, "shared core": 0.001}
 
-# A label: the sender, the tag (two numbers), the bytes in this chunk, and those still to come.
-LABEL = struct.Struct("5q24x")
-ALIGN = 64
-
-# A rank's control words. NAP numbers its current sleep, and is 0 while it is awake.
-NEWS, OPEN_HALF, FILL, CROWDED, NAP = range(5)
-
-
-class Inbox:
-    """One rank's part of the shared memory."""
-
-    def __init__(self, ranks: int) -> None:
-        context = multiprocessing.get_context("fork")
-        self.lock, self.bell = context.Lock(), context.Semaphore(0)
-        memory = memoryview(mmap.mmap(-1, 2 * HALF_BYTES + STATUS_BYTES + ALIGN + ranks))
-        self.halves = memory[:HALF_BYTES], memory[HALF_BYTES : 2 * HALF_BYTES]
-        rest = memory[2 * HALF_BYTES :]
-        self.status = rest[:STATUS_BYTES]  # what the owner is waiting for
-        self.control = rest[STATUS_BYTES : STATUS_BYTES + ALIGN].cast("q")
-        self.turned_away = rest[STATUS_BYTES + ALIGN :]  # a flag for each sender that found no room
-
-    def append(self, sender: int, tag: Tag, head: bytes, data: bytes | memoryview) -> int | None:
-        """Write `head`, and as much of `data` as fits. Return what is left; None if it is full."""
-        control, count, left = self.control, len(data), 0
-        self.lock.acquire()
-        try:
-            start = (label := control[FILL]) + ALIGN + len(head)
-            if start + count > HALF_BYTES:
-                if start + LEAST_CHUNK > HALF_BYTES:
-                    control[CROWDED] = self.turned_away[sender] = 1
-                    return None
-                left, count = start + count - HALF_BYTES, HALF_BYTES - start
-                data = memoryview(data)[:count]
-            half, end = self.halves[control[OPEN_HALF]], start + count
-            half[label:start] = LABEL.pack(sender, *tag, end - label - ALIGN, left) + head
-            half[start:end] = data
-            control[FILL] = (end + ALIGN - 1) & -ALIGN
-            return left
-        finally:
-            self.ring()
-            self.lock.release()
-
-    def ring(self) -> None:
-        """Tell the owner that there is work. The caller holds the lock."""
-        self.control[NEWS] = 1
-        if self.control[NAP]:
-            self.control[NAP] = 0
-            self.bell.release()
-
-    def collect(self, swap: bool) -> tuple[memoryview, list[int]]:
-        """Return the open half's records. With `swap`, close it, and return who waits for room."""
-        control, waiting = self.control, []
-        self.lock.acquire()
-        try:
-            records = self.halves[control[OPEN_HALF]][: control[FILL]]
-            if swap:
-                if control[CROWDED]:
-                    waiting = [sender for sender, flag in enumerate(self.turned_away) if flag]
-                    self.turned_away[:] = bytes(len(self.turned_away))
-                control[OPEN_HALF] ^= 1
-                control[FILL] = control[CROWDED] = 0
-            control[NEWS] = control[CROWDED]
-        finally:
-            self.lock.release()
-        return records, waiting
-
-
-def sleepers(inboxes: list[Inbox]) -> dict[int, list[Wait]]:
-    """The ranks that were all asleep at one instant, and what they waited for.
-
-    This takes no lock, since a killed rank may hold one. A rank counts only if it is in the same
-    nap before and after everyone's status is read.
-    """
-    naps = [inbox.control[NAP] for inbox in inboxes]
-    statuses = {rank: bytes(inbox.status) for rank, inbox in enumerate(inboxes) if naps[rank]}
-    still = [rank for rank in statuses if inboxes[rank].control[NAP] == naps[rank]]
-    return {rank: waits for rank in still if (waits := pickle.loads(statuses[rank]))}
-
 
 class _Arrival(Request):
-    __slots__ = ("filled",)  # bytes so far
+    """A message on its way in. The receive or the first chunk makes it, whichever comes first."""
+
+    __slots__ = ("filled",)
 
     def __init__(self, peer: int) -> None:
-        self.peer, self.data, self.done, self.filled = peer, None, False, 0
+        self.peer = peer
+        self.data = None
+        self.done = False
+        self.filled = 0  # bytes so far
 
 
-_Queues: TypeAlias = dict[tuple[int, Tag], list[_Arrival]]  # by sender and tag
+_Key: TypeAlias = tuple[int, Tag]  # the sender, and the tag
+_Queues: TypeAlias = dict[_Key, list[_Arrival]]
+# Requests that were given a view of the inbox. One still needs it while it is the request's data.
+_Views: TypeAlias = list[tuple[Request, memoryview]]
 
 
 class ShmTransport(Transport):
     def __init__(self, inboxes: list[Inbox], rank: int, has_core: bool) -> None:
-        self.rank, self.size = rank, len(inboxes)
-        self._inboxes, self._inbox = inboxes, inboxes[rank]
-        self._spin = SPIN_SECONDS["own core" if has_core else "shared core"]
-        self._naps = 0
-        self._unsent: dict[int, deque[tuple[Tag, Request]]] = {}
-        self._expected: _Queues = {}  # requests that wait for a message
-        self._early: _Queues = {}  # messages that wait for a request
+        self.rank = rank
+        self.size = len(inboxes)
+        self._inboxes = inboxes
+        self._inbox = inboxes[rank]
+        self._spin_seconds = SPIN_SECONDS["own core" if has_core else "shared core"]
+
+        self._unsent: dict[int, deque[tuple[Tag, Request]]] = {}  # by receiver
+        self._posted: _Queues = {}  # receives that wait for a message
+        self._unexpected: _Queues = {}  # messages that wait for a receive
         self._incomplete: dict[int, _Arrival] = {}  # by sender, whose chunks come in order
-        self._read = 0  # bytes of the open half
-        self._lent_open: list[tuple[Request, memoryview]] = []
-        self._lent_closed: list[tuple[Request, memoryview]] = []
+
+        self._bytes_read = 0  # of the open half
+        self._views_of_open: _Views = []
+        self._views_of_closed: _Views = []
+
+    # Sending
 
     def send(self, dst: int, tag: Tag, data: bytes | memoryview, head: bytes = b"") -> Request:
-        if len(head) > LONGEST_HEAD:
-            head, data = b"", head + data
-        if dst not in self._unsent:
-            if (left := self._inboxes[dst].append(self.rank, tag, head, data)) == 0:
+        if len(head) > LONGEST_HEAD:  # a head is never split, so a long one goes as data
+            data = head + data
+            head = b""
+        if dst not in self._unsent:  # or else this message would overtake those that wait
+            left_over = self._inboxes[dst].append(self.rank, tag, head, data)
+            if left_over == 0:
                 return SENT
-            if left:
-                head, data = b"", memoryview(data)[-left:]
-        self._unsent.setdefault(dst, deque()).append((tag, request := Request(dst, (head, data))))
-        self._push(dst)
+            if left_over is not None:
+                head = b""
+                data = memoryview(data)[-left_over:]
+        request = Request(dst, (head, data))
+        self._unsent.setdefault(dst, deque()).append((tag, request))
+        self._send_queued(dst)
         return request
 
-    def _push(self, dst: int) -> None:
-        """Write what waits for `dst`, until we are turned away. It will ring once it has room."""
+    def _send_queued(self, dst: int) -> None:
+        """Write what waits for `dst`, until its inbox is full. It will wake us once it has room."""
         queue = self._unsent[dst]
         while queue:
             tag, request = queue[0]
-            if (left := self._inboxes[dst].append(self.rank, tag, *request.data)) is None:
+            head, data = request.data
+            left_over = self._inboxes[dst].append(self.rank, tag, head, data)
+            if left_over is None:
                 return
-            if left:
-                request.data = b"", memoryview(request.data[1])[-left:]
+            if left_over:
+                request.data = b"", memoryview(data)[-left_over:]
             else:
-                request.data, request.done = None, True
+                request.data = None
+                request.done = True
                 queue.popleft()
         del self._unsent[dst]
 
+    # Receiving
+
     def recv(self, src: int, tag: Tag, into: memoryview | None = None) -> Request:
-        request = self._meet(self._early, self._expected, (src, tag))
+        request = _match((src, tag), look_in=self._unexpected, else_join=self._posted)
         if into is not None:
             if request.data is not None:  # some or all of it has come
                 into[: request.filled] = request.data[: request.filled]
             request.data = into
         return request
 
-    @staticmethod
-    def _meet(waiting: _Queues, otherwise: _Queues, key: tuple[int, Tag]) -> _Arrival:
-        """The first arrival that is waiting under this key; or else a new one, to wait itself."""
-        if key in waiting:
-            first, *rest = waiting.pop(key)
-            if rest:
-                waiting[key] = rest
-            return first
-        otherwise[key] = [*otherwise.get(key, ()), new := _Arrival(key[0])]
-        return new
-
     def poll(self) -> None:
         if not self._inbox.control[NEWS]:
             return
-        lent = self._lent_closed
-        while lent and lent[-1][0].data is not lent[-1][1]:
-            lent.pop()
-        if lent and self._inbox.control[CROWDED]:  # their half is needed, so copy them out of it
-            for request, view in lent:
-                request.data = memoryview(bytes(view)) if request.data is view else request.data
-            lent.clear()
-        records, waiting = self._inbox.collect(swap=not lent)
-        for sender in waiting:
-            with self._inboxes[sender].lock:
-                self._inboxes[sender].ring()
-        for dst in list(self._unsent) if self._unsent else ():
-            self._push(dst)
-        offset, end = self._read, len(records)
-        while offset < end:
-            src, context, number, count, left = LABEL.unpack_from(records, offset)
-            offset += ALIGN
-            self._arrive(src, (context, number), records[offset : offset + count], count, left)
-            offset = (offset + count + ALIGN - 1) & -ALIGN
-        if lent:
-            self._read = end
-        else:
-            self._read, self._lent_closed, self._lent_open = 0, self._lent_open, lent
+        swap = self._free_closed_half()
+        records, waiting_for_room = self._inbox.collect(swap)
+        for sender in waiting_for_room:
+            self._inboxes[sender].wake()
+        if self._unsent:  # the news may be that a receiver has made room for us
+            for dst in list(self._unsent):
+                self._send_queued(dst)
 
-    def _arrive(self, src: int, tag: Tag, chunk: memoryview, count: int, left: int) -> None:
+        offset = self._bytes_read
+        while offset < len(records):
+            src, context, number, length, to_come = LABEL.unpack_from(records, offset)
+            start = offset + LINE_BYTES
+            self._arrive(src, (context, number), records[start : start + length], to_come)
+            offset = next_line(start + length)
+
+        if swap:  # what we have just read is the closed half now
+            self._bytes_read = 0
+            self._views_of_closed = self._views_of_open
+            self._views_of_open = []
+        else:
+            self._bytes_read = len(records)
+
+    def _free_closed_half(self) -> bool:
+        """Return whether senders may overwrite the closed half. If they need it, make that so."""
+        views = self._views_of_closed
+        while views:
+            request, view = views[-1]
+            if request.data is view:
+                break
+            views.pop()
+        if views and self._inbox.control[CROWDED]:
+            for request, view in views:
+                if request.data is view:
+                    request.data = memoryview(bytes(view))
+            views.clear()
+        return not views
+
+    def _arrive(self, src: int, tag: Tag, chunk: memoryview, to_come: int) -> None:
         if src in self._incomplete:
             request = self._incomplete.pop(src)
         else:
-            request = self._meet(self._expected, self._early, (src, tag))
-        if request.data is None and not left:
+            request = _match((src, tag), look_in=self._posted, else_join=self._unexpected)
+
+        length = len(chunk)
+        if request.data is None and not to_come:  # no buffer, and the whole message is here
             request.data = chunk
-            if count:
-                self._lent_open.append((request, chunk))
+            if length:
+                self._views_of_open.append((request, chunk))
         else:
             if request.data is None:
-                request.data = np.empty(count + left, np.uint8).data
-            request.data[request.filled : request.filled + count] = chunk
-        request.filled += count
-        request.done = not left
-        if left:
+                request.data = np.empty(length + to_come, np.uint8).data
+            request.data[request.filled : request.filled + length] = chunk
+        request.filled += length
+
+        if to_come:
             self._incomplete[src] = request
+        else:
+            request.done = True
 
     def sleep(self, waits: Callable[[], list[Wait]]) -> None:
-        inbox, control = self._inbox, self._inbox.control
-        give_up = perf_counter() + self._spin
+        control = self._inbox.control
+        stop_spinning = perf_counter() + self._spin_seconds
         while not control[NEWS]:
             os.sched_yield()
-            if perf_counter() >= give_up:
-                status = pickle.dumps(waits())
-                status = status if len(status) <= STATUS_BYTES else pickle.dumps([])
-                self._naps += 1
-                with inbox.lock:
-                    if control[NEWS]:
-                        return
-                    inbox.status[: len(status)] = status
-                    control[NAP] = self._naps
-                inbox.bell.acquire()
+            if perf_counter() >= stop_spinning:
+                self._inbox.sleep(waits())
                 return
+
+
+def _match(key: _Key, look_in: _Queues, else_join: _Queues) -> _Arrival:
+    """The oldest arrival that waits for this partner; or else a new one, which waits in turn."""
+    if key in look_in:
+        queue = look_in[key]
+        oldest = queue.pop(0)
+        if not queue:
+            del look_in[key]  # every call has a new tag, so empty queues would pile up
+        return oldest
+    src, _ = key
+    arrival = _Arrival(src)
+    else_join.setdefault(key, []).append(arrival)
+    return arrival

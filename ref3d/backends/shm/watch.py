@@ -10,8 +10,8 @@ from multiprocessing.connection import Connection, wait
 from typing import IO, Any, TypeAlias
 
 from ref3d.backends.job import Job, pack_error
+from ref3d.backends.shm.inbox import Inbox, sleepers
 from ref3d.backends.shm.prints import PrintRelay
-from ref3d.backends.shm.transport import Inbox, sleepers
 from ref3d.comm.deadlock import find_deadlock, timed_out, whereabouts
 from ref3d.errors import RankError, Ref3dError
 
@@ -24,7 +24,8 @@ class Upstream:
     """The sending end of a pipe that several threads write to."""
 
     def __init__(self, connection: Connection) -> None:
-        self.connection, self._lock = connection, threading.Lock()
+        self.connection = connection
+        self._lock = threading.Lock()
 
     def send(self, *message: Any) -> None:
         pickled = pickle.dumps(message)
@@ -42,7 +43,10 @@ class Watch:
         inboxes: list[Inbox],
         crashes: IO[str],
     ) -> None:
-        self.job, self.caller, self.inboxes, self.crashes = job, caller, inboxes, crashes
+        self.job = job
+        self.caller = caller
+        self.inboxes = inboxes
+        self.crashes = crashes
         self.prints = prints
         self.processes = list(ranks.values())
         self.listening = {reader: rank for rank, reader in enumerate(ranks)}
@@ -51,7 +55,8 @@ class Watch:
 
     def run(self) -> Failure | None:
         """Return when every rank has, or at the first failure. EOFError: the caller has gone."""
-        began = looked = time.monotonic()
+        began = time.monotonic()
+        last_look = began
         print_pipe = self.prints.pipe.fileno()
         failure = None
         while self.listening and not failure:
@@ -63,8 +68,10 @@ class Watch:
                     self.prints.pass_on()
                 else:
                     failure = failure or self._read(reader)
-            if (now := time.monotonic()) - looked >= WATCH_SECONDS and not failure:
-                looked, failure = now, self._look(now - began)
+            now = time.monotonic()
+            if now - last_look >= WATCH_SECONDS and not failure:
+                last_look = now
+                failure = self._look(elapsed=now - began)
         return failure
 
     def _read(self, reader: Any) -> Failure | None:
@@ -82,11 +89,13 @@ class Watch:
         return None
 
     def _look(self, elapsed: float) -> Failure | None:
+        """Look for what no rank can report: its own death, a deadlock, or the timeout."""
         for reader, rank in self.listening.items():
             # A process that a rank has started keeps its pipe open after the rank has died.
             if not self.processes[rank].is_alive() and not reader.poll():
                 return self._death(rank)
-        job, asleep = self.job, sleepers(self.inboxes)
+        job = self.job
+        asleep = sleepers(self.inboxes)
         error: Ref3dError | None = find_deadlock(asleep, self.returned)
         if not error and self.listening and job.timeout is not None and elapsed > job.timeout:
             error = timed_out(job.timeout, job.world_size, asleep, self.finished)
