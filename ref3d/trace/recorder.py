@@ -28,7 +28,7 @@ _MACHINERY = (
     os.path.join(PACKAGE, "nn", "module.py"),
     contextlib.__file__,
 )
-RANK_ENTRY = os.path.join(PACKAGE, "backends", "job.py")  # where a walk up a rank's stack ends
+RANK_ENTRY = os.path.join(PACKAGE, "backends", "rank.py")  # where a walk up a rank's stack ends
 
 
 class Recorder:
