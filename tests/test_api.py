@@ -17,7 +17,8 @@ INTERNAL = {
     "Communicator": "collectives_made irecv_with_note isend_with_note share subgroup "
     "with_algorithm",
     "Mesh": "describe same_as to_device to_host unchecked",
-    "ParallelTensor": "gathered_briefly is_parameter moved_to stand_in why_read_only wrap",
+    "ParallelTensor": "gathered_briefly is_parameter moved_to stand_in why_read_only with_local "
+    "wrap",
     "Parameter": "is_parameter",
     "Module": "around_call",
     "GPTConfig": "check_seq_len",

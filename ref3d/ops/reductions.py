@@ -12,7 +12,6 @@ import numpy as np
 
 from ref3d.arrays import Array, namespace
 from ref3d.errors import UsageError
-from ref3d.kernels import replaceable
 from ref3d.sharding.geometry import shape_of
 from ref3d.sharding.rules import Rule
 from ref3d.tensor import ParallelTensor
@@ -69,22 +68,6 @@ def _mean(x: ParallelTensor, dim: Any, keepdims: bool) -> ParallelTensor:
     """Shards may be unequal, so a mean of their means would be wrong."""
     count = math.prod(x.shape[each] for each in check_dims(dim, x.ndim))
     return _reduce(total, "summed", x, dim, keepdims, count=count)
-
-
-@Op
-@replaceable
-def sum_of_squares(x: Array) -> Array:
-    return (x * x).sum(dtype=np.float64)
-
-
-def squared_norm(x: ParallelTensor) -> ParallelTensor:
-    """`(x * x).sum()` in float64, in one pass. It has no gradient."""
-    return sum_of_squares.apply(_rule_of_norm(x.ndim), [x], {})
-
-
-@lru_cache
-def _rule_of_norm(ndim: int) -> Rule:
-    return rule_along(ndim, tuple(range(ndim)), "summed")._replace(linear="")
 
 
 @partial(Op, name="max")

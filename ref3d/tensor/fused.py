@@ -52,6 +52,15 @@ class Redistribution:
         return started
 
 
+def redistribute_all(
+    tensors: Sequence[ParallelTensor], targets: Sequence[Sharding]
+) -> Sequence[ParallelTensor]:
+    """The same, for a caller with nothing else to do meanwhile."""
+    if all(x.sharding is target for x, target in zip(tensors, targets)):
+        return tensors
+    return Redistribution(tensors, targets).wait()
+
+
 def in_rank_order(comm: Communicator) -> Communicator:
     """For a sum that another group takes too, for its own copy, and that must give the same bits.
 
@@ -124,10 +133,7 @@ def _all_gather(
 
 
 def _join(arrays: list[Array]) -> Array:
-    flat = namespace(arrays[0]).empty(sum(array.size for array in arrays), arrays[0].dtype)
-    for place, array in zip(_split(flat, [array.shape for array in arrays]), arrays):
-        place[...] = array
-    return flat
+    return namespace(arrays[0]).concatenate([array.ravel() for array in arrays])
 
 
 def _split(flat: Array, shapes: list[Shape]) -> list[Array]:

@@ -108,6 +108,10 @@ class ParallelTensor:
         x.origin = origin
         return x
 
+    def with_local(self, local: Array) -> ParallelTensor:
+        """A tensor that lies like this one, with other values, and with no gradient."""
+        return ParallelTensor.wrap(self.mesh.xp.asarray(local), self.mesh, self.sharding)
+
     @staticmethod
     def from_dense(
         array: Any,

@@ -22,7 +22,7 @@ from ref3d.sharding.geometry import Sharding
 from ref3d.sharding.placements import Shard
 from ref3d.tensor import Mesh, ParallelTensor
 from ref3d.tensor.autograd import Gradient, Leaf, unsummed
-from ref3d.tensor.fused import Redistribution
+from ref3d.tensor.fused import Redistribution, redistribute_all
 from ref3d.training.layout import Layout
 from ref3d.training.weights import Weight, Weights
 from ref3d.training.zero import STAGES
@@ -120,7 +120,7 @@ class Gradients:
         self._wait()
         for bucket in self._buckets:
             gradients = [self._so_far(weight) for weight in bucket]
-            summed = Redistribution(gradients, [weight.lies.state for weight in bucket]).wait()
+            summed = redistribute_all(gradients, [weight.lies.state for weight in bucket])
             for weight, gradient in zip(bucket, summed):
                 weight.gradient = gradient
 

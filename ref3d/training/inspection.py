@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from ref3d.arrays import wide_dtype
 from ref3d.errors import check_choice
 from ref3d.tensor import ParallelTensor
-from ref3d.tensor.fused import Redistribution
+from ref3d.tensor.fused import redistribute_all
 from ref3d.training.layout import Layout
 from ref3d.training.memory import Memory
 from ref3d.training.weights import Weight, Weights
@@ -27,10 +27,9 @@ def copy_state(
             held = {weight: tensor for weight, tensor in found.items() if tensor is not None}
             if not held:
                 continue
-            wholes = Redistribution(list(held.values()), [w.lies.in_use for w in held]).wait()
+            wholes = redistribute_all(list(held.values()), [w.lies.in_use for w in held])
             for weight, whole in zip(held, wholes):
-                whole.local = whole.local.copy()
-                state.setdefault(kind, {})[weight.name] = whole
+                state.setdefault(kind, {})[weight.name] = whole.with_local(whole.local.copy())
     return state
 
 

@@ -51,7 +51,7 @@ class Optimizer:
     def init(self, weight: Parameter) -> State:
         """The state before the first step: zeros that lie like the weight."""
         zeros = weight.mesh.xp.zeros_like
-        return {name: _like(weight, zeros(weight.local)) for name in self.state_names}
+        return {name: weight.with_local(zeros(weight.local)) for name in self.state_names}
 
     def update(
         self, weight: Parameter, grad: ParallelTensor, state: State, lr: float, step: int
@@ -121,7 +121,7 @@ class AdamW(Optimizer):
             decay=float(self.weight_decay) if weight.decays else 0.0,
             step=step,
         )
-        return _like(weight, new), {"m": _like(weight, m), "v": _like(weight, v)}
+        return weight.with_local(new), {"m": weight.with_local(m), "v": weight.with_local(v)}
 
 
 @replaceable
@@ -145,10 +145,6 @@ def adamw_update(
     v_hat = v / (1 - beta2**step)
     direction = m_hat / (namespace(v).sqrt(v_hat) + eps)
     return weight - lr * (direction + decay * weight), m, v
-
-
-def _like(weight: ParallelTensor, local: Array) -> ParallelTensor:
-    return ParallelTensor.wrap(weight.mesh.xp.asarray(local), weight.mesh, weight.sharding)
 
 
 def _check_shared(optimizer: SGD | AdamW) -> None:

@@ -8,13 +8,14 @@ so that all copies take the same step, and the first copy alone counts in the gr
 from ref3d.sharding.geometry import PIPELINE_AXIS, Sharding
 from ref3d.sharding.placements import Partial
 from ref3d.tensor import Mesh, ParallelTensor
-from ref3d.tensor.fused import Redistribution, in_rank_order
+from ref3d.tensor.fused import in_rank_order, redistribute_all
 from ref3d.training.model import Model
 from ref3d.training.weights import Weight, Weights
 
 
 class TiedWeights:
     def __init__(self, model: Model, weights: Weights) -> None:
+        self._trained = weights.trained
         pipeline = model.mesh.group(PIPELINE_AXIS)
         # In the model's order, which is the same on all stages, so that their sums meet.
         by_holders: dict[tuple[int, ...], list[Weight]] = {}
@@ -23,16 +24,16 @@ class TiedWeights:
                 by_holders.setdefault(holders, []).append(weights.of[parameter])
 
         # The holders form a small mesh of their own, on which a gradient is simply Partial.
-        self.groups: list[tuple[Mesh, list[Weight]]] = []
-        self.later_copies: set[Weight] = set()
+        self._groups: list[tuple[Mesh, list[Weight]]] = []
+        self._later_copies: set[Weight] = set()
         for holders, tied in by_holders.items():
             comm = in_rank_order(pipeline.subgroup(holders, PIPELINE_AXIS, "tied"))
-            self.groups.append((Mesh.unchecked(comm, {PIPELINE_AXIS: comm.size}), tied))
+            self._groups.append((Mesh.unchecked(comm, {PIPELINE_AXIS: comm.size}), tied))
             if comm.rank > 0:
-                self.later_copies.update(tied)
+                self._later_copies.update(tied)
 
     def sum_gradients(self) -> None:
-        for mesh, tied in self.groups:
+        for mesh, tied in self._groups:
             gradients = [weight.gradient for weight in tied if weight.gradient is not None]
             if not gradients:  # they are all frozen
                 continue
@@ -41,5 +42,10 @@ class TiedWeights:
                 ParallelTensor.wrap(each.local, mesh, whole.updated({PIPELINE_AXIS: Partial()}))
                 for each, whole in zip(gradients, wholes)
             ]
-            for gradient, total in zip(gradients, Redistribution(terms, wholes).wait()):
+            for gradient, total in zip(gradients, redistribute_all(terms, wholes)):
                 gradient.local = total.local
+
+    def each_gradient_once(self) -> list[ParallelTensor]:
+        """This rank's gradients, but for those of which an earlier stage has a copy."""
+        own = (weight.gradient for weight in self._trained if weight not in self._later_copies)
+        return [gradient for gradient in own if gradient is not None]

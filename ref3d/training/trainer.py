@@ -19,19 +19,17 @@ from typing import Any
 
 import numpy as np
 
-from ref3d.arrays import Array, to_host
+from ref3d.arrays import to_host
 from ref3d.comm.communicator import Communicator
 from ref3d.comm.endpoint import CommStats
 from ref3d.errors import UsageError, UsageTypeError, check_choice, check_number
 from ref3d.models.tokenizer import Tokenizer
 from ref3d.nn.loss import IGNORE_INDEX
 from ref3d.nn.module import evaluating
-from ref3d.ops.reductions import squared_norm
 from ref3d.pipeline.activations import Activations
 from ref3d.pipeline.executor import Executor
 from ref3d.pipeline.stage import Microbatch, Stage
 from ref3d.sharding.geometry import PIPELINE_AXIS
-from ref3d.sharding.placements import Partial, Replicate
 from ref3d.tensor import Mesh, ParallelTensor
 from ref3d.tensor.autograd import recording, selective, setting
 from ref3d.tensor.random import Key, check_key
@@ -48,6 +46,7 @@ from ref3d.training.objective import Loss, Objective
 from ref3d.training.optimizers import AdamW, Optimizer
 from ref3d.training.precision import LossScale
 from ref3d.training.tied import TiedWeights
+from ref3d.training.totals import sum_over_ranks, term_of_loss, term_of_squared_norm
 from ref3d.training.weights import Weights
 
 
@@ -182,11 +181,11 @@ class Trainer:
             self._tied.sum_gradients()
 
         with self._phase("loss and norm", "All ranks learn the norm, and so clip or skip alike"):
-            loss, norm_squared = self._sum_over_ranks(
-                _own_term_of_loss(microbatches, losses), self._own_term_of_squared_norm()
-            )
+            own_loss = term_of_loss(microbatches, losses)
+            own_squares = term_of_squared_norm(self._tied.each_gradient_once())
+            loss, squared_norm = sum_over_ranks(self.mesh, own_loss, own_squares)
             loss /= scale
-            norm = math.sqrt(norm_squared) / scale
+            norm = math.sqrt(squared_norm) / scale
 
         with self._phase("update", "Each rank updates the weights that it answers for"):
             if math.isfinite(norm):
@@ -216,17 +215,6 @@ class Trainer:
                 stage.reset()
             self._activations.reset()
             raise
-
-    def _own_term_of_squared_norm(self) -> Array:
-        counted = [w for w in self.weights.trained if w not in self._tied.later_copies]
-        return sum(_own_term(squared_norm(w.gradient)) for w in counted if w.gradient is not None)
-
-    def _sum_over_ranks(self, *terms: Array) -> list[float]:
-        """On a GPU, this is the one time in a step that the host waits."""
-        own = self.mesh.xp.zeros(len(terms), np.float64)
-        for index, term in enumerate(terms):
-            own[index] = term
-        return self.mesh.comm.all_reduce(self.mesh.to_host(own)).tolist()
 
     def _clipping(self, norm: float) -> float:
         """The factor that brings the gradient's norm down to `clip`."""
@@ -266,7 +254,7 @@ class Trainer:
             microbatches = self._cut(inputs, targets, self.steps_taken, scale=1.0)
             losses = self._run(microbatches, training=False)
             self._objective.check_is_a_mean(microbatches, targets)
-            return self._sum_over_ranks(_own_term_of_loss(microbatches, losses))[0]
+            return sum_over_ranks(self.mesh, term_of_loss(microbatches, losses))[0]
 
     def predict(self, inputs: Any) -> np.ndarray:
         """The last layer's outputs for this global batch, whole on every rank, with dropout off."""
@@ -326,23 +314,6 @@ class Trainer:
         """This rank's time, traffic and memory."""
         memory = inspection.memory_held(self.weights, self.layout, self._activations.peak_bytes)
         return Stats(self._seconds, self._comm_stats, memory, self._activations.peak_microbatches)
-
-
-def _own_term(scalar: ParallelTensor) -> Array:
-    """This rank's term, such that the terms of all ranks of the stage add up to `scalar`.
-
-    A sum over a sharded dim is Partial already. Of a replicated one, a single copy is kept. So
-    every element is in the total exactly once.
-    """
-    everywhere = [Partial()] * len(scalar.sharding.axes)
-    terms = scalar.sharding.with_placements(everywhere).updated({PIPELINE_AXIS: Replicate()})
-    return scalar.moved_to(terms, "it is summed over all ranks next").local
-
-
-def _own_term_of_loss(microbatches: list[Microbatch], losses: list[ParallelTensor]) -> Array:
-    """Only the last stage has any losses."""
-    pairs = zip(microbatches, losses)
-    return sum(each.share * _own_term(loss).astype(np.float64) for each, loss in pairs)
 
 
 def _default_loss_scale(model: Model) -> LossScale | None:

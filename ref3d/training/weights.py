@@ -24,7 +24,7 @@ from ref3d.pipeline.stage import Layer
 from ref3d.sharding.geometry import Sharding, Slices
 from ref3d.tensor import ParallelTensor
 from ref3d.tensor.autograd import Recomputed
-from ref3d.tensor.fused import Redistribution
+from ref3d.tensor.fused import redistribute_all
 from ref3d.training.buckets import gradient_buckets, in_buckets
 from ref3d.training.model import Model
 from ref3d.training.optimizers import Optimizer, State
@@ -145,7 +145,7 @@ class Weights:
         for bucket in self.buckets:  # one at a time, so that the model is never held twice
             updated = [self._updated(weight, gradient_factor, lr, count) for weight in bucket]
             # Under ZeRO 1 and 2, this is the all-gather of the new weights.
-            at_rest = Redistribution(updated, [weight.lies.at_rest for weight in bucket]).wait()
+            at_rest = redistribute_all(updated, [weight.lies.at_rest for weight in bucket])
             for weight, value in zip(bucket, at_rest):
                 weight.rest_at(value)
 
@@ -154,7 +154,7 @@ class Weights:
         before = _named_like(weight.for_optimizer(), weight)
         gradient = weight.gradient.astype(before.dtype)
         if factor != 1:
-            gradient = gradient * factor
+            gradient = gradient.with_local(gradient.local * factor)
         after, weight.state = self.optimizer.update(before, gradient, weight.state, lr, count)
         if weight.master is not None:
             weight.master = after
@@ -165,7 +165,7 @@ def _gather(weights: list[Weight]) -> None:
     if not weights:
         return
     shards = [weight.at_rest for weight in weights]
-    wholes = Redistribution(shards, [weight.lies.in_use for weight in weights]).wait()
+    wholes = redistribute_all(shards, [weight.lies.in_use for weight in weights])
     for weight, whole in zip(weights, wholes):
         weight.show(whole)
         # A tape that saved the array would keep it alive. It saves the way to get it instead.

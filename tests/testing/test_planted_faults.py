@@ -16,7 +16,6 @@ from ref3d.comm import link
 from ref3d.nn import loss
 from ref3d.ops import elementwise, reductions
 from ref3d.pipeline.stage import Stage
-from ref3d.sharding.geometry import Sharding
 from ref3d.tensor import tensor
 from ref3d.tensor.random import Field
 from ref3d.testing import DifferenceError, Sharded, assert_matches_dense
@@ -156,22 +155,20 @@ def mean_of_means(right, objective, microbatches, targets, scale):
 # The norm
 
 
-@fault(check_training, trainer, "squared_norm")
-def replicated_weights_counted_twice_in_the_norm(right, gradient):
-    norm = right(gradient)
-    everywhere = Sharding.of((), norm.sharding.axes, {"dp": Partial(), "tp": Partial()})
-    return ParallelTensor.wrap(norm.local, norm.mesh, everywhere)
+@fault(check_training, trainer, "term_of_squared_norm")
+def replicated_weights_counted_twice_in_the_norm(right, gradients):
+    return sum((each.local**2).sum() for each in gradients)
 
 
 @fault(check_training, TiedWeights, "__init__")
 def tied_weights_counted_twice_in_the_norm(right, tied, model, weights):
     right(tied, model, weights)
-    tied.later_copies.clear()
+    tied._later_copies.clear()
 
 
 @fault(check_training, Trainer, "_clipping")
 def clipping_by_the_local_norm(right, self, norm):
-    return right(self, self._own_term_of_squared_norm() ** 0.5)
+    return right(self, trainer.term_of_squared_norm(self._tied.each_gradient_once()) ** 0.5)
 
 
 @fault(check_training, Trainer, "_clipping")

@@ -12,13 +12,14 @@ import numpy as np
 from ref3d.kernels.cpu.blocks import row_blocks
 
 
-def sum_of_squares(x: np.ndarray) -> np.ndarray:
+def sum_of_squares(x: np.ndarray) -> float:
     """A dot product needs no array of squares. A block's sum is short enough for float32."""
     flat = x.reshape(-1)
     total = 0.0
     for block in row_blocks(flat.shape):
-        total += float(flat[block] @ flat[block])
-    return np.array(total)
+        part = flat[block]
+        total += float(part.dot(part))
+    return total
 
 
 def adamw_update(
