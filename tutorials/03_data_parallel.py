@@ -168,9 +168,9 @@ for dp, microbatches in [(2, 1), (2, 4), (4, 2)]:
 # %% [markdown]
 # ## Read next
 #
-# `ref3d/training/batches.py` cuts the batch, and weighs each micro-batch. `Trainer.step` in
-# `ref3d/training/trainer.py` is the whole step. It doesn't wait for backward to end before it
-# sums: `ref3d/training/buckets.py` sends the last layers' gradients while the first still compute.
+# `ref3d/training/batches.py` cuts the batch, and `objective.py` beside it weighs each micro-batch.
+# `Trainer._step` in `trainer.py` is the whole step. It doesn't wait for backward to end before it
+# sums: `gradients.py` sends the last layers' gradients while the first still compute.
 #
 # ## Exercise
 #

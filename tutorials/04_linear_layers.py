@@ -180,7 +180,7 @@ for tp, rows, hidden in [(1, 4, 32), (2, 4, 32), (4, 4, 32), (4, 4, 320), (4, 40
 # %% [markdown]
 # ## Read next
 #
-# In `ref3d/nn/linear.py`, each layer's `forward` is three lines or fewer. Then see how
+# In `ref3d/nn/linear.py`, each layer's `forward` has one line that communicates. Then see how
 # `ref3d/tensor/autograd.py` finds the mirror image by itself.
 #
 # ## Exercise

@@ -172,7 +172,7 @@ for spans in show("zb-v", make_schedule("zb-v", p, m)).spans:
 # %% [markdown]
 # ## The library, and the cost
 #
-# A `Trainer` deals a list of layers out to the stages, and derives the messages from the schedule.
+# A `Trainer` assigns a list of layers to the stages, and derives the messages from the schedule.
 # Here are four layers on two ranks, with four micro-batches. Each of those sends one activation
 # over each cut, and one gradient back: 16 bytes each, however many weights there are. The layout
 # calls the pipeline's axis `pp`.

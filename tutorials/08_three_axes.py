@@ -168,7 +168,7 @@ assert_trains_like_dense(
 print(f"{everything}\ntrains like the dense model.")
 
 # %% [markdown]
-# **Read next:** `Trainer.step` in `ref3d/training/trainer.py`. It fits on one screen.
+# **Read next:** `Trainer._step` in `ref3d/training/trainer.py`. It fits on one screen.
 #
 # ## Exercise
 #

@@ -8,7 +8,7 @@ Each rank cuts its array into one piece per rank, here a and b:
     rank 1   a1 b1   ->     .   b0+b1   ->   a0+a1  b0+b1
 
 Rank r sums piece r, and the others copy that sum. Floating-point addition depends on its order,
-so it matters that each sum is taken only once: every rank ends with the same bits.
+so it matters that each sum is taken in one order: every rank ends with the same bits.
 
 Every rank runs the same function. Read `yield from` as "wait for": it lets the rank's other calls
 go on in the meantime (see endpoint.py). Results are written into contiguous buffers.

@@ -18,7 +18,7 @@ Between layers, activations are [batch/dp seq width]. If the token ids come shar
 they are [batch/dp seq/tp width], which is sequence parallelism. Data parallelism, pipelines and
 activation checkpointing need nothing from the model but its list of `layers`.
 
-Every forward runs under `explicit()`, so each collective is a `redistribute` that someone wrote.
+Every forward runs under `explicit()`, so each of its collectives is a line that someone wrote.
 """
 
 from dataclasses import dataclass

@@ -13,7 +13,10 @@ paper calls f and g:
     g       all-reduce      nothing         reduce-scatter forward, all-gather backward
 
 Each is one `redistribute` here. Their backward is not written anywhere: it follows from the
-placements of gradients (see `tensor/autograd.py`).
+placements of gradients (see `tensor/autograd.py`). Under sequence parallelism, f's backward has one
+all-gather more: W's gradient needs the gathered x, which was not kept.
+
+In a gradient function below, as everywhere in ref3d, the argument `g` is the result's gradient.
 
 The features that are sharded may be several dims, such as (heads, head_dim). The first is then the
 one that is cut, so that a rank always holds whole heads.

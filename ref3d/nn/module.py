@@ -126,7 +126,7 @@ class Module:
 
     _training = True
     # Whether this counts as a layer when layers are assigned to pipeline stages. One that does
-    # not, such as an embedding or a head, stays with its neighbour.
+    # not, such as an embedding or a head, stays with its neighbour, and is never recomputed.
     counts_as_layer = True
     # Under ZeRO 3 a trainer sets this, so that a layer that is called by hand has its weights.
     around_call: Callable[[], AbstractContextManager[Any]] | None = None

@@ -11,7 +11,7 @@ from ref3d.comm.endpoint import CommStats
 from ref3d.errors import UsageError
 from ref3d.sharding.placements import Partial, Replicate
 from ref3d.tensor import Mesh, ParallelTensor
-from ref3d.tensor.autograd import Backward, Gradient, Leaf, summed
+from ref3d.tensor.autograd import Backward, Gradient, Leaf, without_partial
 from ref3d.tensor.redistribute import redistribute
 
 
@@ -64,13 +64,13 @@ def _count(layers: list[Any], x: ParallelTensor) -> tuple[list[CommStats], list[
         x = layer(ParallelTensor.wrap(x.local, mesh, x.sharding, entry))
         tapes.append((entry, x.origin))
         marks.append(mesh.comm.stats())
-    gradient: Gradient | None = Gradient(mesh.xp.ones_like(x.local), summed(x.sharding))
+    gradient: Gradient | None = Gradient(mesh.xp.ones_like(x.local), without_partial(x.sharding))
     for entry, origin in reversed(tapes):
         if origin and gradient:
             Backward(origin, gradient, mesh).run()
         gradient = entry.take() if entry else None
         if entry and gradient:  # the layer that leaves a sum pending is charged for it
-            whole = summed(entry.sharding)
+            whole = without_partial(entry.sharding)
             gradient = Gradient(
                 redistribute(gradient.local, gradient.sharding, whole, mesh, "it is summed"), whole
             )

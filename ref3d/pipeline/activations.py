@@ -5,7 +5,7 @@ from typing import Any
 
 from ref3d.nn.module import Parameter
 from ref3d.tensor import ParallelTensor
-from ref3d.tensor.autograd import Recomputed
+from ref3d.tensor.autograd import Regathered
 from ref3d.trace.recorder import Recorder
 
 
@@ -50,7 +50,7 @@ def _bytes_of(values: list[Any]) -> int:
         if kind is ParallelTensor:
             if not (value.origin and value.origin.is_weight):
                 values.append(value.local)
-        elif kind is Recomputed:
+        elif kind is Regathered:
             values.append(value.keeps)
         elif hasattr(value, "nbytes"):
             owner = value.base if hasattr(value.base, "nbytes") else value

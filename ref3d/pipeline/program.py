@@ -1,7 +1,8 @@
 """From a schedule, which lists only compute, to each rank's program, which has the messages too.
 
 Every message is given a time: the simulated end of the action that produces it. Each rank starts
-its sends and receives in the order of those times. For GPipe on two ranks and one micro-batch:
+its sends and receives in the order of those times. For two ranks and one micro-batch, where F
+takes 1 and B takes 2:
 
     time      0     1            1     2     4            4
     rank 0    F0    send  ──┐                receive <─┐  B0
@@ -39,9 +40,11 @@ Instruction: TypeAlias = Span | Send | Receive | EndOfGroup
 @lru_cache(maxsize=256)
 def program(schedule: Schedule, rank: int, microbatches: int, kinds: str) -> list[Instruction]:
     """A rank's actions of these kinds, on the first `microbatches`, with their messages."""
-    # What happens at one time goes in this order: messages by their sender, then these two.
-    after_messages = len(schedule.actions)
-    after_group = after_messages + 1
+    # Instructions are sorted by (time, turn). At one time, the messages go first, and a message's
+    # turn is its sender's rank. Then comes the end of their group, and then compute.
+    ranks = len(schedule.actions)
+    turn_of_group_end = ranks
+    turn_of_compute = ranks + 1
 
     timed: dict[tuple[float, int], Instruction] = {}
     for src, spans in enumerate(simulate(schedule).spans):
@@ -49,7 +52,7 @@ def program(schedule: Schedule, rank: int, microbatches: int, kinds: str) -> lis
             if span.action.kind not in kinds or span.action.microbatch >= microbatches:
                 continue
             if src == rank:
-                timed[span.start, after_group] = span
+                timed[span.start, turn_of_compute] = span
             consumer = schedule._consumer(span.action)
             if consumer is None:
                 continue
@@ -57,5 +60,5 @@ def program(schedule: Schedule, rank: int, microbatches: int, kinds: str) -> lis
             if src != dst and rank in (src, dst):
                 message = Send(consumer, dst, span.end) if rank == src else Receive(consumer, src)
                 timed[span.end, src] = message
-                timed[span.end, after_messages] = EndOfGroup()
+                timed[span.end, turn_of_group_end] = EndOfGroup()
     return [timed[key] for key in sorted(timed)]

@@ -28,8 +28,8 @@ from ref3d.tensor.autograd import (
     Origin,
     no_grad,
     recording,
-    summed,
     tape,
+    without_partial,
 )
 from ref3d.tensor.random import Draws, Key
 from ref3d.trace.recorder import scope
@@ -51,14 +51,14 @@ class Microbatch:
     first_row: int
     key: Key  # of the step's random numbers
     loss: Layer | None = None  # follows the model's last layer; it knows the targets
-    share: float = 1.0  # the step's loss is the sum of share × loss over its micro-batches
+    share: float = 1.0  # of its loss in the step's loss, times any loss scale
 
     def loss_gradient(self, loss: ParallelTensor) -> ParallelTensor | None:
         """Where backward starts: the derivative of the step's loss by this one's."""
         if not loss.requires_grad:
             return None
         local = loss.mesh.xp.full(loss.local.shape, self.share, loss.dtype)
-        return ParallelTensor.wrap(local, loss.mesh, summed(loss.sharding))
+        return ParallelTensor.wrap(local, loss.mesh, without_partial(loss.sharding))
 
 
 @dataclass(eq=False)

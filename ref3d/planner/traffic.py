@@ -11,7 +11,7 @@ from ref3d.nn import Parameter
 from ref3d.sharding.fusion import Journey, Message, rounds
 from ref3d.sharding.geometry import PIPELINE_AXIS, Coords, Sharding
 from ref3d.sharding.placements import Partial, Replicate
-from ref3d.tensor.autograd import unsummed
+from ref3d.tensor.autograd import collecting_sharding
 from ref3d.training.buckets import gradient_buckets, in_buckets
 from ref3d.training.layout import BATCH_AXES, SEQUENCE_AXIS, Layout
 from ref3d.training.model import Model
@@ -56,7 +56,7 @@ def _journeys(weight: Parameter, layout: Layout) -> tuple[Journey, Journey, Jour
     lies = shardings_of(weight.sharding, layout.zero)
     dtype = layout.dtype_of_gradient(weight.dtype)
     arrives = _gradient_as_it_arrives(lies.in_use, layout)
-    kept = unsummed(lies.state, (arrives,)) if layout.zero >= 2 else lies.state
+    kept = collecting_sharding(lies.state, (arrives,)) if layout.zero >= 2 else lies.state
     return (
         Journey(arrives, kept, dtype),
         Journey(kept, lies.state, dtype),

@@ -7,8 +7,9 @@ Each change of placement on one axis is one collective among that axis's ranks, 
     Shard        all_gather    all_to_all        pad with zeros
     Partial      all_reduce    reduce_scatter    -
 
-Every collective of a training step, in tensor parallelism and in ZeRO alike, is a cell of this
-table. tensor/redistribute.py carries the moves out.
+The collectives of tensor parallelism, of data parallelism and of ZeRO are all cells of this table.
+tensor/redistribute.py carries one tensor's moves out, and tensor/fused.py those of many weights at
+once. Only the small all-reduces of the loss and of the gradient's norm are made by hand.
 """
 
 from dataclasses import dataclass

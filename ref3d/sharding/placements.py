@@ -33,7 +33,7 @@ _constants: dict[type, Any] = {}
 
 
 class Replicate(_Constant):
-    """Every rank on the axis holds the same values."""
+    """Every rank on the axis holds the same values. (For pipelines, see `PIPELINE_AXIS`.)"""
 
 
 class Partial(_Constant):

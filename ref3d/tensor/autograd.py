@@ -1,6 +1,7 @@
 """Reverse-mode differentiation, in which gradients have placements too.
 
-An op's gradient functions see only local arrays. What they return has, on each mesh axis:
+An op's gradient functions see only local arrays. What they return has, on each mesh axis, a
+placement that follows from how the operand lay when the kernel ran, after any redistribution:
 
     the operand was                    so its gradient is
     Shard(d)                           Shard(d)
@@ -77,7 +78,7 @@ def gradient_sharding(operand: Sharding, result: Sharding) -> Sharding:
 
 
 @lru_cache(maxsize=16384)
-def summed(sharding: Sharding) -> Sharding:
+def without_partial(sharding: Sharding) -> Sharding:
     """How an op needs the gradient of a result that lies like this: no sum is left pending."""
     return sharding.with_placements(
         Replicate() if placement == Partial() else placement for placement in sharding.placements
@@ -85,12 +86,12 @@ def summed(sharding: Sharding) -> Sharding:
 
 
 @lru_cache(maxsize=16384)
-def unsummed(weight: Sharding, arrivals: tuple[Sharding, ...]) -> Sharding:
+def collecting_sharding(weight: Sharding, arrivals: tuple[Sharding, ...]) -> Sharding:
     """How a weight's gradients, which lie like `arrivals`, add up with the least communication.
 
     Where the weight is replicated, a pending sum may stay pending: it is taken once, at the end.
     """
-    placements = list(summed(weight).placements)
+    placements = list(without_partial(weight).placements)
     for axis, own in enumerate(weight.placements):
         if own == Replicate() and any(each.placements[axis] != own for each in arrivals):
             placements[axis] = Partial()
@@ -131,7 +132,7 @@ class Leaf:
             return
         terms = {} if self.grad is None else {self.grad.sharding: self.grad.local}
         _add_term(terms, gradient)
-        target = unsummed(self.sharding, tuple(terms))
+        target = collecting_sharding(self.sharding, tuple(terms))
         total = _total(terms, target, mesh)
         if self.grad is None:
             total = total.copy()  # one array may reach several leaves, and users write to `grad`
@@ -143,12 +144,13 @@ class Leaf:
         return grad
 
 
-class Recomputed(NamedTuple):
-    """Stands on the tape in place of a large array, which backward will make again.
+class Regathered(NamedTuple):
+    """Stands on the tape in place of a large array, which backward will gather again.
 
     An all-gather's result is n times the shard that it came from, and can be had again for
     another all-gather. ZeRO 3 (FSDP) does this with weights, and sequence parallelism with the
-    inputs of matmuls.
+    inputs of matmuls. A tensor that is to be treated so has one of these as its `stand_in`. Its
+    views inherit one, an op saves it instead of the tensor, and backward calls `make`.
     """
 
     make: Callable[[], Array]
@@ -208,12 +210,14 @@ class Backward:
             self._visit(node, postpone_weights)
 
     def _visit(self, node: Node, postpone_weights: bool) -> None:
-        # An activation's gradient is summed here, which is the all-reduce of Megatron-LM's *f*.
+        # An activation's gradient is brought to the placements of the op's result. That is
+        # where backward communicates: the all-reduce of Megatron-LM's *f*; or, under
+        # sequence parallelism, *f*'s reduce-scatter and *g*'s all-gather.
         # A weight's passes through its views as it is, to be summed once for the whole step.
         if node.is_weight:
-            target = unsummed(node.sharding, tuple(self._arrived[node]))
+            target = collecting_sharding(node.sharding, tuple(self._arrived[node]))
         else:
-            target = summed(node.sharding)
+            target = without_partial(node.sharding)
         g = _total(self._arrived.pop(node), target, self._mesh)
 
         edges = node.edges or []

@@ -11,8 +11,8 @@
 Calling one takes four steps, which are those of `Op.apply`:
 
     1. Plan. The rule says how the operands must lie, and how the result then will.
-    2. Redistribute each operand that lies otherwise. This is an op's only hidden communication.
-    3. Run the kernel on the local arrays.
+    2. Redistribute each operand that lies otherwise. `explicit()` forbids this to communicate.
+    3. Run the kernel on the local arrays. Only one with `combined` dims talks to other ranks.
     4. Put on the tape exactly the values that the gradient functions name.
 """
 
@@ -33,7 +33,7 @@ from ref3d.sharding.geometry import Sharding
 from ref3d.sharding.labels import parse
 from ref3d.sharding.moves import route
 from ref3d.sharding.rules import UNKNOWN, Plan, Rule
-from ref3d.tensor.autograd import Edge, Node, Recomputed, recording, setting
+from ref3d.tensor.autograd import Edge, Node, Regathered, recording, setting
 from ref3d.tensor.context import Context as Context
 from ref3d.tensor.mesh import Mesh
 from ref3d.tensor.recipe import GradientSpec, Kind, Recipe, recipe_for
@@ -214,7 +214,7 @@ class Op:
 
     def _stand_in_for_view(
         self, operands: Sequence[Any], options: dict[str, Any], recipe: Recipe, mesh: Mesh
-    ) -> Recomputed:
+    ) -> Regathered:
         """If the tape must not keep a gathered `w`, it must not keep `w.T` or a cast of it."""
         saved = list(map(_for_tape, operands))
         assert recipe.view_of is not None
@@ -222,7 +222,7 @@ class Op:
         def make() -> Array:
             return self._run_kernel(list(map(_from_tape, saved)), options, recipe, mesh)[0]
 
-        return Recomputed(make, saved[recipe.view_of].keeps)
+        return Regathered(make, saved[recipe.view_of].keeps)
 
     # Backward
 
@@ -279,7 +279,7 @@ def _from_tape(value: Any) -> Any:
         return value
     if isinstance(value, ParallelTensor):
         return widen(value.local)
-    if kind is Recomputed:
+    if kind is Regathered:
         return widen(value.make())
     if kind is list:
         return list(map(_from_tape, value))

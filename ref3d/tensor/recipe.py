@@ -30,7 +30,8 @@ class Recipe(NamedTuple):
     local_shape: Shape  # of the result
     half: np.dtype | None  # if all float operands have this 16-bit dtype
     gradients: tuple[GradientSpec, ...]
-    # If it is a linear kind of op on one tensor, as a transpose or a cast is: which operand.
+    # Which operand, if the op is cheap arithmetic on a single tensor: a transpose, a cast, a
+    # multiple or a sum. Such a "view" of a weight is treated as the weight is.
     view_of: int | None
 
 

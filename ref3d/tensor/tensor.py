@@ -33,7 +33,15 @@ from ref3d.sharding.geometry import (
 from ref3d.sharding.moves import real_moves
 from ref3d.sharding.placements import Partial, Placement, Replicate, positive_dim
 from ref3d.tensor.arguments import Placements, as_numbers, check_dtype, check_mesh, check_shape
-from ref3d.tensor.autograd import Backward, Gradient, Leaf, Origin, Recomputed, recording, summed
+from ref3d.tensor.autograd import (
+    Backward,
+    Gradient,
+    Leaf,
+    Origin,
+    Regathered,
+    recording,
+    without_partial,
+)
 from ref3d.tensor.library import FUNCTIONS
 from ref3d.tensor.mesh import Mesh
 from ref3d.tensor.redistribute import redistribute
@@ -86,7 +94,7 @@ class ParallelTensor:
     # These serve ref3d's own packages.
     sharding: Sharding
     origin: Origin | None  # where gradients go; None if none is needed
-    stand_in: Recomputed | None = None  # what a tape keeps, if it must not keep `local`
+    stand_in: Regathered | None = None  # what a tape keeps, if it must not keep `local`
     is_parameter = False
     why_read_only = ""
 
@@ -226,11 +234,11 @@ class ParallelTensor:
         if any(move.kind == "all_gather" for move in moves) and not gathered.stand_in:
             shard = self.local
             gathered.stand_in = self._stand_in_after_move(
-                Recomputed(lambda: shard, keeps=shard), gathered.sharding
+                Regathered(lambda: shard, keeps=shard), gathered.sharding
             )
         return gathered
 
-    def _stand_in_after_move(self, before: Recomputed, target: Sharding) -> Recomputed:
+    def _stand_in_after_move(self, before: Regathered, target: Sharding) -> Regathered:
         source = self.sharding  # `make` must not hold on to `self`, and so to its array
         mesh = self.mesh
         why = "backward needs it again, and it was too large to keep"
@@ -238,7 +246,7 @@ class ParallelTensor:
         def make() -> Array:
             return redistribute(before.make(), source, target, mesh, why)
 
-        return Recomputed(make, before.keeps)
+        return Regathered(make, before.keeps)
 
     def to_dense(self) -> np.ndarray:
         """The whole tensor, as a new NumPy array on every rank."""
@@ -321,7 +329,7 @@ class ParallelTensor:
         if gradient is not None:
             seed = self._as_gradient(gradient)
         elif self.numel() == 1:
-            seed = Gradient(self.mesh.xp.ones_like(self.local), summed(self.sharding))
+            seed = Gradient(self.mesh.xp.ones_like(self.local), without_partial(self.sharding))
         else:
             raise UsageError(
                 f"backward needs a single value, not shape {self.shape}; "

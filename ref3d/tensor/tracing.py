@@ -7,7 +7,7 @@ from functools import partial
 from typing import Any
 
 from ref3d.arrays import Array
-from ref3d.tensor.autograd import summed
+from ref3d.tensor.autograd import without_partial
 from ref3d.tensor.tensor import ParallelTensor
 
 
@@ -16,7 +16,7 @@ def trace_op(
 ) -> None:
     mesh = y.mesh
     recorder = mesh.recorder
-    incoming = summed(y.sharding)  # and not `y` itself, which the tape would keep alive
+    incoming = without_partial(y.sharding)  # and not `y` itself, which the tape would keep alive
     assert recorder is not None
     record = partial(recorder.add, name=name, lines=recorder.lines())  # backward shows these too
     before = [x._described(role) for role, x in operands.items()]

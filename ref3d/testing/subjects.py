@@ -19,7 +19,7 @@ from ref3d.nn.module import Module, Parameter
 from ref3d.sharding.geometry import Sharding
 from ref3d.sharding.placements import Placement, Shard
 from ref3d.tensor import Mesh, ParallelTensor
-from ref3d.tensor.autograd import summed
+from ref3d.tensor.autograd import without_partial
 from ref3d.testing.sharded import noise
 
 
@@ -148,7 +148,9 @@ class ByHand:
         if len(outputs) != 1:
             raise UsageTypeError("with a backward, the function must return one array")
         y = ParallelTensor.from_local(next(iter(results.values())), mesh, self.output)
-        g = ParallelTensor.from_dense(cotangent(y.shape, 0), mesh, summed(y.sharding).by_axis())
+        g = ParallelTensor.from_dense(
+            cotangent(y.shape, 0), mesh, without_partial(y.sharding).by_axis()
+        )
         grads = call(self.backward, g.local.astype(y.dtype))
         grads = grads if isinstance(grads, tuple | list) else [grads]
         if len(grads) != len(inputs):

@@ -1,6 +1,6 @@
 """Cut a global batch into micro-batches, and each of those among the replicas.
 
-Ten rows, for two replicas and two micro-batches. Each replica gets five, though no piece is even:
+Ten rows, for two replicas and two micro-batches. Each replica gets five, in unequal parts:
 
     micro-batch     0                 1
     rows            0 1 2 | 3 4 5     6 7 | 8 9

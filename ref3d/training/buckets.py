@@ -10,7 +10,7 @@ from collections.abc import Iterable
 from ref3d.nn.module import Parameter
 from ref3d.sharding.placements import Shard
 from ref3d.training.model import Model
-from ref3d.training.zero import STAGES
+from ref3d.training.zero import ZERO_TABLE
 
 
 def in_buckets(weights: Iterable[Parameter], limit: int) -> list[list[Parameter]]:
@@ -35,7 +35,7 @@ def gradient_buckets(model: Model, pipeline_rank: int) -> list[list[Parameter]]:
     # A bucket waits for all its gradients, so it must not reach across stages. Where only one
     # layer's weights are whole at a time, it would waste that saving to hold several layers'.
     units = stages
-    if STAGES[model.layout.zero].weight is Shard:
+    if ZERO_TABLE[model.layout.zero].weight is Shard:
         units = [[layer] for stage in stages for layer in stage]
 
     buckets: list[list[Parameter]] = []

@@ -2,11 +2,17 @@
 
 A rank sees only some rows of the batch, so a weight's gradient arrives Partial on the batch's axes.
 Under sequence parallelism a norm sees only some tokens, so its gradient is Partial on that axis as
-well. Summing them is one `redistribute`, to the placements of the optimizer's state. It need not
-know what any axis is for.
+well. To sum them is to `redistribute` them to the placements of the optimizer's state, which needs
+no knowledge of what any axis is for.
 
-Only the timing takes care. A bucket's sum starts as soon as backward has passed its layers, and
-travels while the next layer computes:
+Only the timing takes care. The micro-batches' gradients add up on the rank, and then:
+
+    ZeRO 0 and 1    after the last micro-batch    all the sums, on every axis
+    ZeRO 2 and 3    after each micro-batch        the reduce-scatter, so that only a shard is kept
+                    at the end of the step        the all-reduces on any other axes
+
+A bucket's sum starts as soon as backward has passed its layers, and travels while the next layer
+computes:
 
     compute    B of layer 3 | B of layer 2 | B of layer 1 |
     network                 | sum of 3     | sum of 2     | sum of 1
@@ -21,11 +27,11 @@ from ref3d.pipeline.stage import Layer
 from ref3d.sharding.geometry import Sharding
 from ref3d.sharding.placements import Shard
 from ref3d.tensor import Mesh, ParallelTensor
-from ref3d.tensor.autograd import Gradient, Leaf, unsummed
+from ref3d.tensor.autograd import Gradient, Leaf, collecting_sharding
 from ref3d.tensor.fused import Redistribution, redistribute_all
 from ref3d.training.layout import Layout
 from ref3d.training.weights import Weight, Weights
-from ref3d.training.zero import STAGES
+from ref3d.training.zero import ZERO_TABLE
 
 
 class Accumulator(Leaf):
@@ -51,12 +57,12 @@ class Accumulator(Leaf):
 def accumulate(
     total: ParallelTensor | None, term: ParallelTensor, like: Sharding
 ) -> ParallelTensor:
-    """total += term, for the gradient of a tensor that lies `like` this. Sums stay pending."""
+    """total += term, for the gradient of a tensor that lies `like` this. Partial stays Partial."""
     why = "a gradient's terms are collected, to be summed all at once"
     if total is None:
-        return term.moved_to(unsummed(like, (term.sharding,)), why)
+        return term.moved_to(collecting_sharding(like, (term.sharding,)), why)
     if term.sharding is not total.sharding:
-        common = unsummed(like, (total.sharding, term.sharding))
+        common = collecting_sharding(like, (total.sharding, term.sharding))
         total = total.moved_to(common, why)
         term = term.moved_to(common, why)
     total.local += term.local
@@ -77,7 +83,7 @@ class Gradients:
     def __init__(self, weights: Weights, layers: list[Layer], layout: Layout) -> None:
         self._buckets = weights.buckets
         # A gradient that is to be kept as a shard must be summed after every micro-batch.
-        self._sums_each_microbatch = STAGES[layout.zero].gradient is Shard
+        self._sums_each_microbatch = ZERO_TABLE[layout.zero].gradient is Shard
 
         self.accumulators: dict[Weight, Accumulator] = {}
         for weight in weights.trained:
@@ -116,7 +122,7 @@ class Gradients:
                 self._start_sum(self._buckets[number])
 
     def finish(self) -> None:
-        """Leave each weight's whole gradient in `weight.gradient`, laid out like its state."""
+        """Leave each fully summed gradient in its `weight.gradient`, laid out like the state."""
         self._wait()
         for bucket in self._buckets:
             gradients = [self._so_far(weight) for weight in bucket]
@@ -131,8 +137,9 @@ class Gradients:
             if term is None:  # no layer has used it
                 continue
             target = weight.lies.state
-            if self._sums_each_microbatch:  # what only has to be summed can wait for `finish`
-                target = unsummed(target, (term.sharding,))
+            if self._sums_each_microbatch:
+                # Only the reduce-scatter saves memory. An all-reduce stays pending for `finish`.
+                target = collecting_sharding(target, (term.sharding,))
             weights.append(weight)
             terms.append(term)
             targets.append(target)

@@ -1,4 +1,4 @@
-"""Every choice about how the work is spread over ranks. None of them changes the result.
+"""Every choice about how the work is spread over ranks. They change the result only by rounding.
 
 Each kind of parallelism is an axis of one mesh. This is the only place in training that names
 them. The rest asks what an axis is for, by the constants below, or needs no more than placements.

@@ -83,7 +83,8 @@ class Objective:
 
     def check_is_a_mean(self, microbatches: list[Microbatch], targets: Any) -> None:
         """The first time that it matters, test the loss. All ranks call this, after a forward."""
-        if self._is_known_mean or len(microbatches) == 1:
+        any_target_counts = any(each.share for each in microbatches)
+        if self._is_known_mean or len(microbatches) == 1 or not any_target_counts:
             return
         evidence = None
         if self._output_row is not None:

@@ -176,7 +176,7 @@ class Trainer:
         losses = self._run(microbatches, training=True)
         self._objective.check_is_a_mean(microbatches, targets)
 
-        with self._phase("sum gradients", "Every copy of a weight gets the same, whole gradient"):
+        with self._phase("sum gradients", "Every copy of a weight gets the same, summed gradient"):
             self._gradients.finish()
             self._tied.sum_gradients()
 

@@ -23,7 +23,7 @@ from ref3d.nn.module import Module, Parameter
 from ref3d.pipeline.stage import Layer
 from ref3d.sharding.geometry import Sharding, Slices
 from ref3d.tensor import ParallelTensor
-from ref3d.tensor.autograd import Recomputed
+from ref3d.tensor.autograd import Regathered
 from ref3d.tensor.fused import redistribute_all
 from ref3d.training.buckets import gradient_buckets, in_buckets
 from ref3d.training.model import Model
@@ -48,7 +48,7 @@ class Weight:
 
     def show(self, value: ParallelTensor) -> None:
         """Make `parameter` a read-only view of `value`. A change there would be lost or undone."""
-        self._shown = value.local.view()
+        self._shown = value.local[...]
         if isinstance(self._shown, np.ndarray):
             self._shown.flags.writeable = False
         self.parameter.local = self._shown
@@ -110,7 +110,7 @@ class Weights:
         return iter(self.of.values())
 
     def _adopt(self, name: str, parameter: Parameter, zero: int) -> Weight:
-        """One weight at a time is made whole and then cut, so the model never is."""
+        """One weight at a time is made as its layer uses it, and then cut by ZeRO."""
         lies = shardings_of(parameter.sharding, zero)
         # A copy, since the user may still hold the array, and the optimizer works in place.
         whole = ParallelTensor.wrap(parameter.local.copy(), parameter.mesh, lies.in_use)
@@ -169,7 +169,7 @@ def _gather(weights: list[Weight]) -> None:
     for weight, whole in zip(weights, wholes):
         weight.show(whole)
         # A tape that saved the array would keep it alive. It saves the way to get it instead.
-        weight.parameter.stand_in = Recomputed(partial(_in_use, weight.parameter, whole.sharding))
+        weight.parameter.stand_in = Regathered(partial(_in_use, weight.parameter, whole.sharding))
 
 
 def _in_use(parameter: Parameter, in_use: Sharding) -> Array:

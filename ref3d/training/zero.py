@@ -4,13 +4,14 @@ Under plain data parallelism, every replica holds the same weights and the same 
 and makes the same update. ZeRO gives each replica one shard of that work, and then, stage by stage,
 drops whatever a replica does not need for its shard.
 
-Nothing else in the trainer knows of stages. It only ever asks for a tensor in the placement that
-it needs next, and `redistribute` finds the collective:
+The rest of the trainer only reads the table below. It asks for a tensor in the placement that it
+needs next, and `redistribute` finds the collective:
 
-    from                 to                   stage 0      stage 1          stages 2 and 3
-    a gradient           the state's          all_reduce   reduce_scatter   reduce_scatter
-    an updated weight    its place at rest    -            all_gather       all_gather; in 3, -
-    a weight at rest     a layer's use        -            -                -; in 3, all_gather
+                                      stage 0      stage 1          stage 2          stage 3
+    a gradient, like the state        all_reduce   reduce_scatter   reduce_scatter   reduce_scatter
+        once for each                 step         step             micro-batch      micro-batch
+    an updated weight, to its rest    -            all_gather       all_gather       -
+    a weight at rest, for its layer   -            -                -                all_gather
 """
 
 from dataclasses import dataclass
@@ -28,7 +29,7 @@ class ZeroStage(NamedTuple):
     state: type  # of the optimizer
 
 
-STAGES = {
+ZERO_TABLE = {
     0: ZeroStage(weight=Replicate, gradient=Partial, state=Replicate),  # DDP
     1: ZeroStage(weight=Replicate, gradient=Partial, state=Shard),
     2: ZeroStage(weight=Replicate, gradient=Shard, state=Shard),
@@ -42,7 +43,7 @@ class Shardings:
 
     in_use: Sharding  # as the model has made it, and as its layer computes with it
     at_rest: Sharding
-    gradient: Sharding
+    gradient: Sharding  # which tells its size; it may be Partial on further axes too
     state: Sharding
 
 
@@ -53,7 +54,7 @@ def shardings_of(weight: Sharding, zero: int) -> Shardings:
         Partial: weight.updated({ZERO_AXIS: Partial()}),
         Shard: _cut_once_more(weight),
     }
-    stage = STAGES[zero]
+    stage = ZERO_TABLE[zero]
     return Shardings(weight, lies[stage.weight], lies[stage.gradient], lies[stage.state])
 
 

@@ -24,6 +24,7 @@ def gpt(heads, width, layers):
 def test_megatrons_parameters_flops_and_speed(row):
     billions, heads, h, layers, tp, pp, gpus, batch, tflops = row
     fixed = {"tp": tp, "pp": pp, "schedule": "1f1b", "recompute": "full", "zero": 0}
+    fixed["gradient_dtype"] = "float16"
     fixed |= {"sequence_parallel": False, "microbatches": batch * tp * pp // gpus}
     ranking = plan(gpt(heads, h, layers), gpus=gpus, batch_size=batch, **fixed)
     [found] = ranking.rows

@@ -59,6 +59,14 @@ def test_a_loss_that_is_no_mean_is_refused_on_all_ranks_where_that_would_matter(
     assert outcome(loss, targets, Layout(dp=2), **options) == {(None, 1)}
 
 
+def test_the_check_waits_for_a_batch_in_which_some_target_counts():
+    loss = NO_MEANS["a sum"][0]
+    trainer = Trainer(ref3d.Mesh().comm, rough_gpt(TINY), loss, layout=Layout(microbatches=2))
+    assert trainer.step(INPUTS, np.full_like(TARGETS, -100)).loss == 0
+    with pytest.raises(Ref3dError, match="not a mean"):
+        trainer.step(INPUTS, TARGETS)
+
+
 def with_noise(logits, targets):
     return nn.cross_entropy(nn.Dropout(0.5)(logits), targets)
 
