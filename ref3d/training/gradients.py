@@ -44,7 +44,7 @@ class Accumulator(Leaf):
 
     def receive(self, gradient: Gradient, mesh: Mesh) -> None:
         # The first term becomes the total, so it must be an array that nothing else holds.
-        local = gradient.local.astype(self.dtype, order="C", copy=self.total is None)
+        local = gradient.local.astype(self.dtype, copy=self.total is None)
         term = ParallelTensor.wrap(mesh.xp.asarray(local), mesh, gradient.sharding)
         self.total = accumulate(self.total, term, self.sharding)
 
