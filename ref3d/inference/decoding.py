@@ -22,9 +22,11 @@ from ref3d.models.sampling import Sampler
 from ref3d.models.saved import SavedModel
 from ref3d.nn.cache import KVCache
 from ref3d.pipeline.assignment import assign_to_stages
+from ref3d.sharding.geometry import PIPELINE_AXIS
 from ref3d.tensor import ParallelTensor
 from ref3d.tensor.autograd import no_grad
 from ref3d.training import Layout
+from ref3d.training.layout import BATCH_AXES, MODEL_AXES
 
 stream = logging.getLogger("ref3d.stream")  # each new token, as the record's `news`
 
@@ -51,10 +53,12 @@ def decode(comm: Communicator, request: Request) -> dict[int, tuple[list[int], f
     """The new tokens of this replica's prompts, and the seconds until each was complete."""
     layout = request.layout
     mesh = layout.make_mesh(comm)
-    pp, model = mesh.group("pp"), request.model.build(mesh, dtype=request.dtype).eval()
+    pp, model = mesh.group(PIPELINE_AXIS), request.model.build(mesh, dtype=request.dtype).eval()
     everything = list(model.layers.values())
     layers, last = everything[assign_to_stages(everything, pp.size, pp.size)[pp.rank]], pp.size - 1
-    mine = range(mesh.coords["dp"], len(request.prompts), layout.dp)
+    replicas = mesh.group(*(axis for axis in BATCH_AXES if axis in mesh.shape))
+    mine = range(replicas.rank, len(request.prompts), replicas.size)
+    speaks = mesh.group(PIPELINE_AXIS, *MODEL_AXES).rank == 0  # one rank for each replica
     for layer in layers if mine else ():
         for weight in layer.parameters():
             weight.local  # noqa: B018 (read it now, so that the times leave loading out)
@@ -72,7 +76,7 @@ def decode(comm: Communicator, request: Request) -> dict[int, tuple[list[int], f
         for prompt, token in zip(prompts, chosen):
             new[prompt].append(token)
             seconds[prompt] = perf_counter() - began
-            if pp.rank == mesh.coords["tp"] == 0:
+            if speaks:
                 stream.info("token", extra={"news": (prompt, token)})
             if (
                 len(new[prompt]) < request.max_new_tokens
