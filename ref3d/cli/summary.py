@@ -16,7 +16,7 @@ from ref3d.training.run import Run
 from ref3d.training.text import Corpus
 from ref3d.training.trainer import Stats
 
-FEW_ROWS = "note: --batch-size is less than --dp × --microbatches, so some have no rows"
+FEW_ROWS = "note: --batch-size is less than the replicas × --microbatches, so some have no rows"
 
 
 def describe_model(config: GPTConfig, parameters: int) -> str:

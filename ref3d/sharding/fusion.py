@@ -31,7 +31,8 @@ class Message(NamedTuple):
     kind: str
     axis_name: str
     dtype: np.dtype
-    # Whether other groups of ranks take this same sum, each for its own copy of the tensors.
+    # Whether other groups of ranks take this same sum, each for its own copy of the tensors, and
+    # could add its terms in another order.
     is_repeated_sum: bool
     moves: dict[int, Move]  # by the number of their journey
 
@@ -45,7 +46,8 @@ def rounds(journeys: tuple[Journey, ...]) -> list[list[Message]]:
             if turn == len(found):
                 found.append({})
             is_sum = move.kind in ("all_reduce", "reduce_scatter")
-            is_repeated_sum = is_sum and bool(move.before.copied_along())
+            has_orders = move.before.axes[move.axis][1] > 2  # two terms add up in one way only
+            is_repeated_sum = is_sum and has_orders and bool(move.before.copied_along())
             alike = move.kind, move.axis_name, journey.dtype, is_repeated_sum
             found[turn].setdefault(alike, {})[number] = move
     return [[Message(*alike, moves) for alike, moves in each.items()] for each in found]

@@ -15,7 +15,7 @@ once. Only the small all-reduces of the loss and of the gradient's norm are made
 from dataclasses import dataclass
 from functools import cached_property, lru_cache
 
-from ref3d.sharding.geometry import Coords, Sharding, cuts_of, cuts_outside
+from ref3d.sharding.geometry import Coords, Sharding, Slices, cuts_of, cuts_outside
 from ref3d.sharding.placements import Partial, Placement, Replicate, Shard
 
 # In the order of preference: a move that shrinks the local array makes the later ones cheaper.
@@ -64,6 +64,12 @@ class Move:
         ranks = self.before.axes[self.axis][1]
         return [(*coords[: self.axis], place, *coords[self.axis + 1 :]) for place in range(ranks)]
 
+    @lru_cache(maxsize=16384)  # noqa: B019 (moves are small, and shared)
+    def parts(self, coords: Coords) -> list[Slices]:
+        """For each peer: where, in the array of the rank at `coords`, lies what that peer gets."""
+        held = self.before.slices(coords)
+        return [_part_of(held, self.after.slices(peer)) for peer in self.peers(coords)]
+
 
 @lru_cache(maxsize=16384)
 def route(source: Sharding, target: Sharding) -> tuple[Move, ...]:
@@ -96,6 +102,14 @@ def route(source: Sharding, target: Sharding) -> tuple[Move, ...]:
 def real_moves(source: Sharding, target: Sharding) -> tuple[Move, ...]:
     """Those of the route that change an array. On an axis of one rank, all placements are alike."""
     return tuple(move for move in route(source, target) if source.axes[move.axis][1] > 1)
+
+
+def _part_of(held: Slices, wanted: Slices) -> Slices:
+    """Where, in an array that holds the global slices `held`, its share of `wanted` lies."""
+    return tuple(
+        slice(max(0, want.start - hold.start), max(0, want.stop - hold.start))
+        for hold, want in zip(held, wanted)
+    )
 
 
 def _move(now: Sharding, axis: int, placement: Placement) -> Move:

@@ -16,7 +16,7 @@ from ref3d.sharding.geometry import Coords, Sharding
 from ref3d.sharding.moves import Move
 from ref3d.sharding.placements import consecutive
 from ref3d.tensor.mesh import Mesh
-from ref3d.tensor.redistribute import make_move, part_of
+from ref3d.tensor.redistribute import make_move
 from ref3d.tensor.tensor import ParallelTensor
 
 Finish: TypeAlias = Callable[[], list[Array]]  # waits for a message, and gives its arrays
@@ -100,12 +100,13 @@ def _reduce_scatter(
     comm: Communicator, arrays: list[Array], moves: list[Move], position: Coords
 ) -> Finish:
     """The message is rank 0's piece of every tensor, then rank 1's, and so on."""
+    parts = [move.parts(position) for move in moves]
     pieces = []
     sizes = []
-    for peer in moves[0].peers(position):
-        for array, move in zip(arrays, moves):
-            pieces.append(array[part_of(move.before.slices(position), move.after.slices(peer))])
-        sizes.append(sum(move.after.local_size(peer) for move in moves))
+    for rank in range(comm.size):
+        for_rank = [array[own[rank]] for array, own in zip(arrays, parts)]
+        pieces += for_rank
+        sizes.append(sum(piece.size for piece in for_rank))
     handle = comm.ireduce_scatter(_join(pieces), sizes=sizes)
     shapes = [move.after.local_shape(position) for move in moves]
     return lambda: _split(handle.wait(), shapes)

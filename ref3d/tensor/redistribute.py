@@ -1,7 +1,7 @@
 """Carry out the moves that sharding/moves.py plans. This is where a tensor's data is sent."""
 
 from ref3d.arrays import Array, namespace
-from ref3d.sharding.geometry import Sharding, Slices, shape_of
+from ref3d.sharding.geometry import Sharding
 from ref3d.sharding.moves import Move, real_moves
 from ref3d.tensor.mesh import Mesh
 from ref3d.trace.recorder import scope
@@ -22,8 +22,6 @@ def redistribute(
 def make_move(local: Array, move: Move, mesh: Mesh) -> Array:
     xp = namespace(local)
     comm = mesh.group(move.axis_name)
-    had = move.before.slices(mesh.position)
-    gets = move.after.slices(mesh.position)
     match move.kind:
         case "all_reduce":  # Partial to Replicate
             return comm.all_reduce(local)
@@ -33,25 +31,18 @@ def make_move(local: Array, move: Move, mesh: Mesh) -> Array:
         case "all_gather":  # Shard to Replicate
             return comm.all_gather(local, move.dim)
         case "all_to_all":  # Shard to Shard: each peer is sent its part of what this rank had
-            wanted = [move.after.slices(peer) for peer in move.peers(mesh.position)]
-            pieces = comm.all_to_all([local[part_of(had, each)] for each in wanted])
+            pieces = comm.all_to_all([local[part] for part in move.parts(mesh.position)])
             return xp.concatenate(pieces, move.dim, dtype=local.dtype)
         case "slice":  # Replicate to Shard
-            return local[part_of(had, gets)].copy()  # a view would keep the whole array alive
+            own_part = move.parts(mesh.position)[comm.rank]
+            return local[own_part].copy()  # a view would keep the whole array alive
         case "keep":  # Replicate to Partial: x = x + 0 + 0
             return local if comm.rank == 0 else xp.zeros_like(local)
         case _:  # "pad", Shard to Partial: [a b] = [a 0] + [0 b]
-            padded = xp.zeros(shape_of(gets), local.dtype)
-            padded[part_of(gets, had)] = local
+            padded = xp.zeros(move.after.local_shape(mesh.position), local.dtype)
+            undo = Move(move.axis, before=move.after, after=move.before)
+            padded[undo.parts(mesh.position)[comm.rank]] = local
             return padded
-
-
-def part_of(held: Slices, wanted: Slices) -> Slices:
-    """Where, in an array that holds the global slices `held`, its share of `wanted` lies."""
-    return tuple(
-        slice(max(0, want.start - hold.start), max(0, want.stop - hold.start))
-        for hold, want in zip(held, wanted)
-    )
 
 
 def _make_traced_move(local: Array, move: Move, mesh: Mesh, why: str, name: str) -> Array:

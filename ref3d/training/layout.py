@@ -58,7 +58,9 @@ class Layout:
         check_choice("ZeRO stage", self.zero, ZERO_STAGES)
         check_choice("recompute", self.recompute, RECOMPUTE)
         if self.gradient_dtype is not None:
-            check_choice("gradient_dtype", self.gradient_dtype, DTYPES)
+            name = getattr(self.gradient_dtype, "__name__", str(self.gradient_dtype))  # np.float32
+            check_choice("gradient_dtype", name, DTYPES)
+            object.__setattr__(self, "gradient_dtype", name)
         Algorithm(self.algorithm, self.node_size)
         if isinstance(self.schedule, str):
             chunks = check_schedule(self.schedule, self.pp, self.asked_microbatches, self.chunks)

@@ -21,11 +21,13 @@ from ref3d.tensor.autograd import recording, setting
 Loss: TypeAlias = Callable[[ParallelTensor, ParallelTensor], ParallelTensor]
 
 TOLERANCE = 1e-4  # far above float32's rounding, and below one target in a row of 4,096
+TOLERANCE_IN_16_BITS = 2**-6  # a few roundings of bfloat16
 
 
 class LossProbe:
     def __init__(self, loss: Loss, like_row: np.ndarray, targets: np.ndarray, mesh: Mesh) -> None:
         self._loss = loss
+        self._tolerance = TOLERANCE
         self._targets = targets
         self._mesh = Mesh.unchecked(solo(), dict.fromkeys(mesh.shape, 1))
         # Between 0 and 1, the outputs suit a loss that takes their logarithm or their root.
@@ -42,15 +44,16 @@ class LossProbe:
                 break
         else:
             return None  # no row has a gradient to go by
-        for row in rows:
+        evidence = None
+        for row in rows:  # to the end, since the other ranks go on calling the loss
             beside = self._gradient_of_first([first, row])
             expected = counts[first] / (counts[first] + counts[row])
-            if beside and not math.isclose(beside / alone, expected, rel_tol=TOLERANCE):
-                return (
+            if beside and not math.isclose(beside / alone, expected, rel_tol=self._tolerance):
+                evidence = evidence or (
                     f"beside row {row}, the batch's row {first} should weigh {expected:.4g} of "
                     f"what it does alone, and it weighs {beside / alone:.4g}"
                 )
-        return None
+        return evidence
 
     def _gradient_of_first(self, rows: list[int]) -> float | None:
         """The norm of the first row's gradient; 0 if it has none; None if we cannot tell."""
@@ -65,5 +68,14 @@ class LossProbe:
             return None
         if outputs.grad is None or self._mesh.draws.taken:  # or it draws random numbers
             return None
-        norm = math.sqrt(np.square(outputs.grad.local[0], dtype=np.float64).sum())
+        gradient = outputs.grad.local[0]
+        if np.isfinite(gradient).all() and _has_only_16_bits(gradient):
+            self._tolerance = TOLERANCE_IN_16_BITS
+        norm = math.sqrt(np.square(gradient, dtype=np.float64).sum())
         return norm if math.isfinite(norm) else 0.0
+
+
+def _has_only_16_bits(values: np.ndarray) -> bool:
+    """Whether they have passed through a 16-bit float, which has 11 significant bits at most."""
+    mantissas, _ = np.frexp(values)
+    return bool(np.any(values) and np.all(mantissas * 2**11 % 1 == 0))

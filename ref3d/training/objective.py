@@ -90,7 +90,9 @@ class Objective:
         if self._output_row is not None:
             targets = as_batch(targets)
             stage = self._mesh.group(*(a for a in self._mesh.shape if a != PIPELINE_AXIS))
-            own_rows = range(stage.rank, len(targets), stage.size)
+            # Each rank takes equally many of the rows, in case the loss communicates.
+            turns = range(0, len(targets), stage.size)
+            own_rows = [(turn + stage.rank) % len(targets) for turn in turns]
             probe = LossProbe(self._loss, self._output_row, targets, self._mesh)
             evidence = probe.disproof(self._count_by_row(targets), own_rows)
         for found in filter(None, self._mesh.comm.share("loss check", evidence)):

@@ -253,7 +253,6 @@ class Trainer:
         with self._phase("evaluate", "The ranks find the loss, by forward passes alone"):
             microbatches = self._cut(inputs, targets, self.steps_taken, scale=1.0)
             losses = self._run(microbatches, training=False)
-            self._objective.check_is_a_mean(microbatches, targets)
             return sum_over_ranks(self.mesh, term_of_loss(microbatches, losses))[0]
 
     def predict(self, inputs: Any) -> np.ndarray:

@@ -57,9 +57,10 @@ class Weight:
     def is_as_shown(self) -> bool:
         return vars(self.parameter).get("local") is self._shown
 
-    def rest_at(self, value: ParallelTensor) -> None:
-        self.at_rest = value
-        self.show(value)
+    def store(self, value: ParallelTensor) -> None:
+        """A weight stays in one array for good, whether or not its optimizer works in place."""
+        if value.local is not self.at_rest.local:
+            self.at_rest.local[...] = value.local
 
     def assign(self, read: Callable[[Slices], Array]) -> None:
         """Take new values from `read`, which gives any slices of them. Nothing is sent."""
@@ -98,7 +99,8 @@ class Weights:
             if any(w.lies.at_rest is not w.lies.in_use for bucket in sharded for w in bucket):
                 self._to_gather[layer] = sharded
                 if isinstance(layer.function, Module):
-                    layer.function.around_call = partial(self.gathered, layer)
+                    # Past `setattr`, since a user's module may be a frozen dataclass.
+                    vars(layer.function)["around_call"] = partial(self.gathered, layer)
 
         for name, parameter in model.weights.items():
             parameter.why_read_only = "a Trainer owns it; set values with trainer.load_weights"
@@ -147,7 +149,7 @@ class Weights:
             # Under ZeRO 1 and 2, this is the all-gather of the new weights.
             at_rest = redistribute_all(updated, [weight.lies.at_rest for weight in bucket])
             for weight, value in zip(bucket, at_rest):
-                weight.rest_at(value)
+                weight.store(value)
 
     def _updated(self, weight: Weight, factor: float, lr: float, count: int) -> ParallelTensor:
         assert weight.gradient is not None

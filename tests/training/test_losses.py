@@ -81,9 +81,25 @@ def for_two_rows_alone(logits, targets):
         (sum_over_count, TARGETS, {}),
         (partial(nn.cross_entropy, ignore_index=0), PADDED, {"ignore_index": 0}),
         (lambda y, t: 3 * nn.cross_entropy(y, t) + 1, TARGETS, {}),
+        (lambda y, t: nn.cross_entropy(y.astype("bfloat16"), t), TARGETS, {}),
         (with_noise, TARGETS, {}),
         (for_two_rows_alone, TARGETS, {}),
     ],
 )
 def test_a_loss_that_is_a_mean_is_accepted(loss, targets, options):
     assert outcome(loss, targets, Layout(pp=2), **options) == {(None, 1)}
+
+
+def test_a_loss_may_communicate_and_evaluate_calls_it_only_on_real_rows():
+    def program(comm):
+        seen = []
+
+        def loss(logits, targets):
+            seen.append(comm.all_reduce(targets.shape[0]).item() // comm.size)
+            return nn.cross_entropy(logits, targets)
+
+        trainer = Trainer(comm, rough_gpt(TINY), loss, layout=Layout(dp=3, microbatches=2))
+        trainer.evaluate(INPUTS, TARGETS)
+        return sum(seen), trainer.step(INPUTS, TARGETS).step
+
+    assert ref3d.launch(program, 3, backend="threads") == [(4, 1)] * 3

@@ -2,7 +2,7 @@
 
 import tracemalloc
 import weakref
-from dataclasses import replace
+from dataclasses import dataclass, replace
 
 import numpy as np
 import pytest
@@ -227,3 +227,27 @@ def test_a_weight_that_a_step_does_not_use_has_a_zero_gradient_and_still_decays(
 
     layers = lambda mesh: [Use(mesh, lambda x, w: x), Use(mesh, USES["plain"])]  # noqa: E731
     run(layers, Layout(dp=2, zero=2), program, optimizer=AdamW(0.5, weight_decay=0.1))
+
+
+@pytest.mark.parametrize("optimizer", [SGD(0.1), AdamW(0.1)])
+@pytest.mark.parametrize("zero", range(4))
+def test_a_weight_stays_in_the_same_array(optimizer, zero):
+    def program(trainer):
+        w = trainer.layers[0].w
+        view, before = w.local, w.local.copy()
+        trainer.step(X, X)
+        assert np.array_equal(view, w.local) and not np.array_equal(view, before)
+
+    run(three_uses(USES["plain"]), Layout(dp=2, zero=zero), program, optimizer=optimizer)
+
+
+def test_a_layer_may_be_a_frozen_dataclass():
+    @dataclass(frozen=True)
+    class Frozen(nn.Module):
+        w: nn.Parameter
+
+        def forward(self, x):
+            return x @ self.w
+
+    layers = lambda mesh: [Frozen(nn.Parameter.normal((8, 8), mesh))]  # noqa: E731
+    assert_trains_like_dense(layers, squared_error, [(X, X)], Layout(dp=2, zero=3))

@@ -34,6 +34,7 @@ def adamw_update(
     decay: float,
     step: int,
 ) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+    """`weight`, `m` and `v` must be contiguous, so that flattening them gives views."""
     beta1, beta2 = betas
     # The two bias corrections are folded into the constants, which saves two passes.
     correction = math.sqrt(1 - beta2**step)
@@ -55,4 +56,4 @@ def adamw_update(
         if decay:
             w *= 1 - lr * decay
         w -= scratch
-    return all_w.reshape(weight.shape), all_m.reshape(m.shape), all_v.reshape(v.shape)
+    return weight, m, v
