@@ -9,7 +9,7 @@ from rich.console import Console
 from ref3d.cli.terminal import console, table
 from ref3d.models import GPTConfig
 from ref3d.sharding.drawing import format_ranks, format_size
-from ref3d.sharding.geometry import PIPELINE_AXIS, all_coords
+from ref3d.sharding.geometry import all_coords
 from ref3d.training.memory import model_state
 from ref3d.training.model import Model
 from ref3d.training.run import Run
@@ -47,7 +47,7 @@ def headline(run: Run, corpus: Corpus, model: Model) -> str:
 def show_layout(out: Console, run: Run, corpus: Corpus, model: Model) -> None:
     layout, rows = run.layout, []
     for rank, coords in enumerate(all_coords(tuple(layout.mesh_shape.items()))):
-        pipeline_rank = dict(zip(layout.mesh_shape, coords))[PIPELINE_AXIS]
+        pipeline_rank = model.pipeline_rank_at(coords)
         layers = _abridge([layer.name for layer in model.layers_of(pipeline_rank)])
         parameters = sum(
             each.sharding.local_size(coords) for each in model.weights_of(pipeline_rank)

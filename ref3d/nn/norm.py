@@ -6,7 +6,7 @@ any other dim may be sharded, which is what sequence parallelism makes use of (K
 of the weights' gradients, which are therefore Partial.
 """
 
-from typing import Any
+from typing import Any, ClassVar
 
 import numpy as np
 
@@ -18,8 +18,10 @@ from ref3d.tensor import Mesh, ParallelTensor
 from ref3d.tensor.op import custom_op
 
 
-class LayerNorm(Module):
-    """Normalises the last dim. Its `weight` and `bias` are replicated."""
+class _Norm(Module):
+    """The weights of either norm, which are replicated."""
+
+    _has_bias: ClassVar[bool]
 
     def __init__(
         self,
@@ -33,7 +35,14 @@ class LayerNorm(Module):
         check_number("eps", eps)
         self.eps = float(eps)
         self.weight = Parameter.full(width, 1, mesh, dtype=dtype, requires_grad=requires_grad)
-        self.bias = Parameter.full(width, 0, mesh, dtype=dtype, requires_grad=requires_grad)
+        if self._has_bias:
+            self.bias = Parameter.full(width, 0, mesh, dtype=dtype, requires_grad=requires_grad)
+
+
+class LayerNorm(_Norm):
+    """Normalises the last dim. Its `weight` and `bias` are replicated."""
+
+    _has_bias = True
 
     def forward(self, x: Any) -> ParallelTensor:
         return layer_norm(x, self.weight, self.bias, eps=self.eps)
@@ -85,21 +94,10 @@ def _(g: Array) -> Array:
     return column_sums(as_matrix(g))
 
 
-class RMSNorm(Module):
+class RMSNorm(_Norm):
     """As `LayerNorm`, but with no centring and no bias."""
 
-    def __init__(
-        self,
-        mesh: Mesh,
-        width: int,
-        *,
-        eps: float = 1e-5,
-        dtype: Any = np.float32,
-        requires_grad: bool = True,
-    ) -> None:
-        check_number("eps", eps)
-        self.eps = float(eps)
-        self.weight = Parameter.full(width, 1, mesh, dtype=dtype, requires_grad=requires_grad)
+    _has_bias = False
 
     def forward(self, x: Any) -> ParallelTensor:
         return rms_norm(x, self.weight, eps=self.eps)

@@ -15,19 +15,19 @@ from ref3d.tensor.autograd import collecting_sharding
 from ref3d.training.buckets import gradient_buckets, in_buckets
 from ref3d.training.layout import BATCH_AXES, SEQUENCE_AXIS, Layout
 from ref3d.training.model import Model
-from ref3d.training.zero import shardings_of
+from ref3d.training.zero import shardings_of, sums_each_microbatch
 
 
 def bytes_for_weights(model: Model, at: Coords, microbatches: int) -> dict[str, int]:
     """On each mesh axis, for a model on paper."""
     layout = model.layout
-    pipeline_rank = dict(zip(model.mesh.shape, at))[PIPELINE_AXIS]
+    pipeline_rank = model.pipeline_rank_at(at)
 
     # How often each group of tensors is redistributed together. Like layers make like groups.
     times: Counter[tuple[Journey, ...]] = Counter()
     for bucket in gradient_buckets(model, pipeline_rank):
         early, late, updated = zip(*(_journeys(weight, layout) for weight in bucket))
-        times[early] += microbatches if layout.zero >= 2 else 1
+        times[early] += microbatches if sums_each_microbatch(layout.zero) else 1
         times[late] += 1
         times[updated] += 1
     for layer in model.layers_of(pipeline_rank):
@@ -56,7 +56,11 @@ def _journeys(weight: Parameter, layout: Layout) -> tuple[Journey, Journey, Jour
     lies = shardings_of(weight.sharding, layout.zero)
     dtype = layout.dtype_of_gradient(weight.dtype)
     arrives = _gradient_as_it_arrives(lies.in_use, layout)
-    kept = collecting_sharding(lies.state, (arrives,)) if layout.zero >= 2 else lies.state
+    kept = (
+        collecting_sharding(lies.state, (arrives,))
+        if sums_each_microbatch(layout.zero)
+        else lies.state
+    )
     return (
         Journey(arrives, kept, dtype),
         Journey(kept, lies.state, dtype),

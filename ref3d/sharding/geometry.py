@@ -27,6 +27,7 @@ from ref3d.sharding.placements import (
     Shard,
     consecutive,
     even_sizes,
+    join_each,
     positive_dim,
 )
 
@@ -222,7 +223,7 @@ def _checked_sizes(
     sizes = shard.sizes
     if len(sizes) == ranks:  # given once, for each of the outer pieces
         sizes *= len(outer)
-    if len(sizes) != len(even) or _join_each(sizes, ranks) != outer:
+    if len(sizes) != len(even) or join_each(sizes, ranks) != outer:
         raise UsageError(
             f"{shard} on {name}={ranks} does not fit shape {shape}; give {len(even)} sizes "
             f"that add up to {' and '.join(map(str, outer))}, such as {even}"
@@ -267,7 +268,7 @@ def sharding_of_shards(
         sizes = tuple(shapes[coords][dim] for coords in _line(first, rough.splitters(dim), axes))
         for axis, shard in reversed(cuts):
             exact[axis] = replace(shard, sizes=sizes)
-            sizes = _join_each(sizes, axes[axis][1])
+            sizes = join_each(sizes, axes[axis][1])
         shape.append(sizes[0])
     sharding = normalised(tuple(shape), axes, tuple(exact))
 
@@ -308,7 +309,3 @@ def _without_sizes(placement: Placement) -> Placement:
 
 def _split_each(lengths: tuple[int, ...], parts: int) -> tuple[int, ...]:
     return tuple(size for length in lengths for size in even_sizes(length, parts))
-
-
-def _join_each(sizes: tuple[int, ...], parts: int) -> tuple[int, ...]:
-    return tuple(sum(sizes[start : start + parts]) for start in range(0, len(sizes), parts))

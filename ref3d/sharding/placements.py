@@ -78,6 +78,11 @@ def even_sizes(length: int, parts: int) -> tuple[int, ...]:
     return (size + 1,) * longer + (size,) * (parts - longer)
 
 
+def join_each(sizes: tuple[int, ...], parts: int) -> tuple[int, ...]:
+    """The lengths of the outer pieces, each of which was cut into `parts` of these `sizes`."""
+    return tuple(sum(sizes[start : start + parts]) for start in range(0, len(sizes), parts))
+
+
 def consecutive(sizes: Iterable[int]) -> list[slice]:
     """Lay pieces of these sizes end to end."""
     pieces = []

@@ -11,7 +11,6 @@ comes out Partial, and so does each weight's gradient.
 """
 
 import contextlib
-from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
@@ -19,7 +18,7 @@ import numpy as np
 from ref3d.arrays import to_host
 from ref3d.errors import UsageError, UsageTypeError
 from ref3d.pipeline.stage import Microbatch
-from ref3d.sharding.placements import Placement, Shard, consecutive, even_sizes
+from ref3d.sharding.placements import Placement, Shard, consecutive, even_sizes, join_each
 from ref3d.tensor import Mesh, ParallelTensor
 from ref3d.tensor.random import Key
 from ref3d.training.layout import BATCH_AXES, SEQUENCE_AXIS, Layout
@@ -56,11 +55,10 @@ def cut_inputs(inputs: Any, mesh: Mesh, layout: Layout, key: Key) -> list[Microb
     return microbatches
 
 
-def _rows_by_replica(sizes: Sequence[int], mesh: Mesh) -> dict[str, Placement]:
+def _rows_by_replica(sizes: tuple[int, ...], mesh: Mesh) -> dict[str, Placement]:
     """With several batch axes, a piece on an outer one is the rows of all replicas inside it."""
     placements: dict[str, Placement] = {}
     for axis in reversed([axis for axis in BATCH_AXES if axis in mesh.shape]):
         placements[axis] = Shard(0, sizes)
-        ranks = mesh.shape[axis]
-        sizes = [sum(sizes[start : start + ranks]) for start in range(0, len(sizes), ranks)]
+        sizes = join_each(sizes, mesh.shape[axis])
     return placements

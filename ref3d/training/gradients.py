@@ -25,13 +25,12 @@ import numpy as np
 
 from ref3d.pipeline.stage import Layer
 from ref3d.sharding.geometry import Sharding
-from ref3d.sharding.placements import Shard
 from ref3d.tensor import Mesh, ParallelTensor
 from ref3d.tensor.autograd import Gradient, Leaf, collecting_sharding
 from ref3d.tensor.fused import Redistribution, redistribute_all
 from ref3d.training.layout import Layout
 from ref3d.training.weights import Weight, Weights
-from ref3d.training.zero import ZERO_TABLE
+from ref3d.training.zero import sums_each_microbatch
 
 
 class Accumulator(Leaf):
@@ -82,8 +81,7 @@ class Gradients:
 
     def __init__(self, weights: Weights, layers: list[Layer], layout: Layout) -> None:
         self._buckets = weights.buckets
-        # A gradient that is to be kept as a shard must be summed after every micro-batch.
-        self._sums_each_microbatch = ZERO_TABLE[layout.zero].gradient is Shard
+        self._sums_each_microbatch = sums_each_microbatch(layout.zero)
 
         self.accumulators: dict[Weight, Accumulator] = {}
         for weight in weights.trained:

@@ -6,8 +6,7 @@ from dataclasses import dataclass
 
 from ref3d.arrays import is_half, wide_dtype
 from ref3d.errors import TooLargeError
-from ref3d.nn.module import Parameter
-from ref3d.sharding.geometry import PIPELINE_AXIS, Coords, all_coords
+from ref3d.sharding.geometry import Coords, all_coords
 from ref3d.training.model import Model
 from ref3d.training.optimizers import Optimizer
 from ref3d.training.zero import shardings_of
@@ -31,15 +30,12 @@ class Memory:
         return self.model_state + self.activations
 
 
-def weights_at(model: Model, coords: Coords) -> list[Parameter]:
-    return model.weights_of(dict(zip(model.mesh.shape, coords))[PIPELINE_AXIS])
-
-
 def model_state(model: Model, coords: Coords, optimizer: Optimizer) -> Memory:
     """For a model on paper."""
     layout = model.layout
+    own = model.weights_of(model.pipeline_rank_at(coords))
     # A model repeats a few kinds of weight many times.
-    kinds = Counter((w.sharding, w.dtype, w.requires_grad) for w in weights_at(model, coords))
+    kinds = Counter((w.sharding, w.dtype, w.requires_grad) for w in own)
     weights = gradients = state = 0
     for (sharding, dtype, is_trained), count in kinds.items():
         lies = shardings_of(sharding, layout.zero)

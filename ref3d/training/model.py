@@ -11,6 +11,7 @@ from ref3d.errors import UsageError, UsageTypeError
 from ref3d.nn.module import Parameter, named_parameters
 from ref3d.pipeline.assignment import assign_to_stages
 from ref3d.pipeline.stage import Layer
+from ref3d.sharding.geometry import PIPELINE_AXIS, Coords
 from ref3d.sharding.placements import Replicate
 from ref3d.tensor import Mesh, ParallelTensor
 from ref3d.training.layout import MODEL_AXES, Layout
@@ -50,6 +51,9 @@ class Model:
     def on_paper(make_layers: Callable[[Mesh], Layers], layout: Layout) -> "Model":
         """The same, with no rank running."""
         return Model(make_layers, Mesh.unchecked(solo(), layout.mesh_shape), layout)
+
+    def pipeline_rank_at(self, coords: Coords) -> int:
+        return dict(zip(self.mesh.shape, coords))[PIPELINE_AXIS]
 
     def stages_of(self, pipeline_rank: int) -> dict[int, list[Layer]]:
         owners = self.schedule.owners

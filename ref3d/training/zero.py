@@ -37,6 +37,11 @@ ZERO_TABLE = {
 }
 
 
+def sums_each_microbatch(zero: int) -> bool:
+    """A gradient that is to be kept as a shard must be summed after every micro-batch."""
+    return ZERO_TABLE[zero].gradient is Shard
+
+
 @dataclass(frozen=True)
 class Shardings:
     """The table's row, for one weight. On the other axes, all four lie as the model says."""
