@@ -67,7 +67,7 @@ def _count(layers: list[Any], x: ParallelTensor) -> tuple[list[CommStats], list[
     gradient: Gradient | None = Gradient(mesh.xp.ones_like(x.local), without_partial(x.sharding))
     for entry, origin in reversed(tapes):
         if origin and gradient:
-            Backward(origin, gradient, mesh).run()
+            Backward([(origin, gradient)], mesh).run()
         gradient = entry.take() if entry else None
         if entry and gradient:  # the layer that leaves a sum pending is charged for it
             whole = without_partial(entry.sharding)

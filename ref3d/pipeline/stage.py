@@ -168,7 +168,7 @@ class Stage:
             if run.saved_input is not None and gradient:
                 self._call(run, microbatch, run.saved_input)
             if run.exit and gradient:
-                run.backward = Backward(run.exit, gradient, self.mesh)
+                run.backward = Backward([(run.exit, gradient)], self.mesh)
                 run.backward.run(postpone_weights)
         run.saved_input = None
         run.exit = None

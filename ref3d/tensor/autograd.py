@@ -28,7 +28,7 @@ another node or a `Leaf`:
 import contextlib
 import heapq
 import itertools
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextvars import ContextVar
 from dataclasses import dataclass
 from functools import lru_cache
@@ -189,12 +189,14 @@ class Backward:
     of its result has had its own, so the result's gradient is complete.
     """
 
-    def __init__(self, root: Origin, gradient: Gradient, mesh: Mesh) -> None:
+    def __init__(self, seeds: Iterable[tuple[Origin, Gradient]], mesh: Mesh) -> None:
+        """It starts from one tensor's gradient, or from several, if a layer has several outputs."""
         self._mesh = mesh
         self._arrived: dict[Node, Terms] = {}
         self._waiting: list[tuple[int, Node]] = []  # a heap, with the latest op on top
         self.postponed: list[tuple[Edge, Array]] = []
-        self._deliver(root, gradient)
+        for root, gradient in seeds:
+            self._deliver(root, gradient)
 
     def run(self, postpone_weights: bool = False) -> None:
         """Run to the end; or, with `postpone_weights`, leave the weights to a second call.
@@ -250,14 +252,14 @@ class Backward:
         _add_term(self._arrived[origin], gradient)
 
 
-def tape(root: Origin | None) -> list[Edge]:
-    """Every edge that a backward pass from `root` would follow."""
-    edges = list(root.edges or ()) if isinstance(root, Node) else []
-    seen = {root}
+def tape(*roots: Origin | None) -> list[Edge]:
+    """Every edge that a backward pass from `roots` would follow."""
+    seen = dict.fromkeys(roots)
+    edges = [edge for root in seen if isinstance(root, Node) for edge in root.edges or ()]
     for edge in edges:  # which grows meanwhile
         node = edge.source
         if type(node) is Node and node not in seen:
-            seen.add(node)
+            seen[node] = None
             edges += node.edges or ()
     return edges
 

@@ -335,7 +335,7 @@ class ParallelTensor:
                 f"backward needs a single value, not shape {self.shape}; "
                 "call .sum().backward(), or pass a gradient of that shape"
             )
-        Backward(self.origin, seed, self.mesh).run()
+        Backward([(self.origin, seed)], self.mesh).run()
 
     def detach(self) -> ParallelTensor:
         """The same values, cut off from autograd."""

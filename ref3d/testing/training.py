@@ -173,7 +173,7 @@ def _snapshots(trainer: Trainer, batch: tuple[Any, Any]) -> Iterator[Snapshot]:
         **tensors("gradient"),
         ("gradient norm", ""): (scalar, np.array(result.grad_norm)),
     }
-    yield from map(tensors, ("weight", *trainer.optimizer.state_names))
+    yield from map(tensors, ("weight", *trainer.weights.state_names))
 
 
 def _gather(comm: Communicator, snapshot: Snapshot) -> list[Snapshot]:

@@ -108,6 +108,11 @@ class Weights:
                 vars(parameter).pop("local", None)
                 parameter.source = partial(_on_another_stage, name)
 
+    @property
+    def state_names(self) -> tuple[str, ...]:
+        """The kinds of optimizer state in the whole model, in one order on every rank."""
+        return self.optimizer.state_names
+
     def __iter__(self) -> Iterator[Weight]:
         return iter(self.of.values())
 
