@@ -30,7 +30,8 @@ from ref3d.ops.summa import summa
 from ref3d.sharding.placements import Partial, Replicate, Shard
 from ref3d.tensor import Mesh, ParallelTensor
 from ref3d.tensor.autograd import no_grad
-from ref3d.tensor.op import custom_op, explicit
+from ref3d.tensor.fitting import explicit
+from ref3d.tensor.op import custom_op
 from ref3d.viewer import view
 
 __version__ = "0.1.0"

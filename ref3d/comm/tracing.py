@@ -21,6 +21,8 @@ def traced(recorder: Recorder, link: Link, task: Task[T], x: Any) -> Task[T]:
         "options": ", ".join(f"{name}={value}" for name, value in call.options),
         "members": link.members,
     }
+    if recorder.why:
+        details["why"] = recorder.why
     if not call.is_collective:
         details["pair"] = _pair(link)
     event = recorder.add("message", call.name, lines=recorder.lines(), **details)

@@ -42,7 +42,7 @@ def dropout(
 
 @dropout.gradient("x")
 def _(g: Array, keep: Array, p: float) -> Array:
-    return g * keep / (1 - p)
+    return namespace(g).where(keep, g / (1 - p), 0)  # and not g × 0, which is NaN if g is infinite
 
 
 class Dropout(Module):

@@ -63,7 +63,7 @@ def token_losses(
 
 @token_losses.gradient("logits")
 def _(g: Array, slope: Array, counted: Array) -> Array:
-    per_token = g.reshape(g.size) * counted
+    per_token = namespace(g).where(counted, g.reshape(g.size), 0)
     grad = slope * per_token[:, None]  # [tokens vocab/tp]
     return grad.reshape(*g.shape, slope.shape[1])
 

@@ -1,10 +1,31 @@
-"""The ops behind a tensor's methods. Importing this package registers them.
+"""The ops behind NumPy's functions and a tensor's methods. Importing this package registers them.
 
-Each is a few lines of NumPy, a rule for which dims may be split, and its gradients right below.
+An op is a few lines of NumPy, a rule for which dims may be split, and its gradients right below.
+Most functions need no op of their own, and are put together from others, as NumPy users would.
 Start with matmul.py, whose rule is all of tensor parallelism.
+
+    matmul.py       the matrix product; einsum.py is the same for any contraction
+    elementwise.py  ufuncs and casts; choosing.py has those that pick one value of several
+    reductions.py   sum, max and their kin; statistics.py has var and norm
+    along.py        softmax, cumsum, sort and bincount
+    views.py        transposes, reshapes and slices
+    joining.py      concatenate, stack, split and pad
+    reordering.py   roll, flip, tile and repeat: elements move to places that all ranks know
+    lookup.py       x[ids] and x[mask]: the places depend on a tensor
+    indexing.py     x[index], which is any mixture of the last two and of slices
+    making.py       zeros_like and its kin
 """
 
+from ref3d.ops import along as along
+from ref3d.ops import choosing as choosing
+from ref3d.ops import einsum as einsum
 from ref3d.ops import elementwise as elementwise
+from ref3d.ops import indexing as indexing
+from ref3d.ops import joining as joining
+from ref3d.ops import lookup as lookup
+from ref3d.ops import making as making
 from ref3d.ops import matmul as matmul
 from ref3d.ops import reductions as reductions
+from ref3d.ops import reordering as reordering
+from ref3d.ops import statistics as statistics
 from ref3d.ops import views as views

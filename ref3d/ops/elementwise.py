@@ -2,77 +2,215 @@
 
 A pending sum is different. It passes only through an op that is linear in it: -(a + b) is -a + -b,
 but exp(a + b) is not exp(a) + exp(b). So `exp` of a Partial tensor must all-reduce first.
+
+Each row below is one of NumPy's ufuncs, with a gradient for each operand. As everywhere, `g` is the
+gradient of the result, and `out` is the result.
 """
 
+import functools
+import inspect
+import math
 from collections.abc import Callable
 from typing import Any
 
 import numpy as np
 
 from ref3d.arrays import Array, is_float, namespace
-from ref3d.sharding.rules import Rule
+from ref3d.errors import whole_number
+from ref3d.sharding.geometry import Sharding
+from ref3d.sharding.rules import Plan, Rule
 from ref3d.tensor import ParallelTensor
 from ref3d.tensor.arguments import check_dtype
+from ref3d.tensor.autograd import without_partial
 from ref3d.tensor.library import implements
 from ref3d.tensor.op import Op
 
+SENDS = "Nothing, if the operands are cut alike. A `Partial` operand is summed first."
+SENDS_IF_LINEAR = "Nothing, if the operands are cut alike. Where it is linear, a sum stays pending."
 
-def _elementwise(
-    name: str, kernel: Callable[..., Array], *, linear: str = "", **gradients: Callable[..., Array]
+
+def elementwise(
+    name: str,
+    kernel: Callable[..., Array] | None = None,
+    *,
+    linear: str = "",
+    **gradients: Callable[..., Array],
 ) -> Op:
-    """Each of `gradients` is named after its operand, and turns the result's `g` into its own."""
+    """Each of `gradients` is named after its operand. The kernel is by default the ufunc `name`."""
     dims = ", ".join("..." for _ in gradients) + " -> ..."
-    op = Op(kernel, Rule(dims, linear=linear), name)
+    kernel = kernel or _ufunc(name, len(gradients))
+    op = Op(kernel, Rule(dims, linear=linear), name.lstrip("."))
     for operand, function in gradients.items():
-        op.gradient(operand)(function)
-    return implements(name)(op)
+        op.gradient(operand)(_keeping_zeros(function))
+    return implements(name, SENDS_IF_LINEAR if linear else SENDS)(op)
 
 
-add = _elementwise(
+def _ufunc(name: str, operands: int) -> Callable[..., Array]:
+    def unary(x: Array) -> Array:
+        return getattr(namespace(x), name)(x)
+
+    def binary(a: Array, b: Array) -> Array:
+        array = a if hasattr(a, "dtype") else b  # one of the two may be a plain number
+        return getattr(namespace(array), name)(a, b)
+
+    return unary if operands == 1 else binary
+
+
+def _keeping_zeros(gradient: Callable[..., Array]) -> Callable[..., Array]:
+    """An element that the loss does not depend on has a gradient of 0, whatever the slope is there.
+
+    In `where(x > 0, log(x), 0)` at x = 0, the formula g / x would make 0 / 0 of it.
+    """
+    if len(inspect.signature(gradient).parameters) == 1:
+        return gradient  # its slope is a constant
+
+    @functools.wraps(gradient)
+    def guarded(g: Array, **saved: Any) -> Array:
+        with np.errstate(divide="ignore", invalid="ignore"):
+            return namespace(g).where(g == 0, 0, gradient(g, **saved))
+
+    return guarded
+
+
+def flat(g: Array) -> Array:
+    """The gradient of a staircase."""
+    return namespace(g).zeros_like(g)
+
+
+def passing(g: Array, mask: Array) -> Array:
+    """`g` where `mask` holds, and 0 elsewhere. `g * mask` would turn an infinite g into NaN."""
+    return namespace(g).where(mask, g, 0)
+
+
+# Arithmetic
+
+elementwise(
     "add",
     lambda a, b: a + b,
     linear="a+b",  # both must be pending, or else each rank would add the whole of the other
     a=lambda g: g,
     b=lambda g: g,
 )
-subtract = _elementwise(
-    "subtract",
-    lambda a, b: a - b,
-    linear="a+b",
-    a=lambda g: g,
-    b=lambda g: -g,
-)
-multiply = _elementwise(
+elementwise("subtract", linear="a+b", a=lambda g: g, b=lambda g: -g)
+elementwise(
     "multiply",
-    lambda a, b: a * b,
     linear="a b",  # either, but not both at once
     a=lambda g, b: g * b,
     b=lambda g, a: g * a,
 )
-divide = _elementwise(
-    "divide",
-    lambda a, b: a / b,
-    linear="a",
-    a=lambda g, b: g / b,
-    b=lambda g, b, out: -g * out / b,
-)
-power = _elementwise(
-    "power",
-    lambda a, b: a**b,
-    # Adding the comparisons steers clear of 0 * inf where the base or the exponent is 0.
-    a=lambda g, a, b: g * b * a ** (b - 1 + (b == 0)),
-    b=lambda g, a, out: g * out * namespace(g).log(a + (a == 0)),
-)
-negative = _elementwise("negative", lambda x: -x, linear="x", x=lambda g: -g)
-exp = _elementwise("exp", lambda x: namespace(x).exp(x), x=lambda g, out: g * out)
-log = _elementwise("log", lambda x: namespace(x).log(x), x=lambda g, x: g / x)
-sqrt = _elementwise("sqrt", lambda x: namespace(x).sqrt(x), x=lambda g, out: g / (2 * out))
-absolute = _elementwise("abs", lambda x: abs(x), x=lambda g, x: g * namespace(x).sign(x))
-relu = _elementwise("relu", lambda x: namespace(x).maximum(x, 0), x=lambda g, out: g * (out > 0))
-tanh = _elementwise("tanh", lambda x: namespace(x).tanh(x), x=lambda g, out: g * (1 - out * out))
+elementwise("divide", linear="a", a=lambda g, b: g / b, b=lambda g, b, out: -g * out / b)
+elementwise("negative", linear="x", x=lambda g: -g)
+elementwise("positive", linear="x", x=lambda g: g)
+elementwise("conjugate", linear="x", x=lambda g: g)
+elementwise("reciprocal", x=lambda g, out: -g * out * out)
+absolute = elementwise("absolute", x=lambda g, x: passing(g, x != 0) * namespace(x).sign(x))
+elementwise("fabs", x=lambda g, x: passing(g, x != 0) * namespace(x).sign(x))
+elementwise("copysign", a=lambda g, a, out: passing(g, a != 0) * namespace(g).sign(a * out), b=flat)
 
-compare = Op(lambda a, b, *, how: how(a, b), Rule("..., ... -> ..."), "comparison")
-implements("compare")(compare)
+# Powers and logarithms
+
+
+def _slope_in_base(g: Array, a: Array, b: Array) -> Array:
+    return g * b * a ** (b - 1 + (b == 0))  # at a = b = 0, a⁻¹ would be infinite
+
+
+def _slope_in_exponent(g: Array, a: Array, out: Array) -> Array:
+    return (
+        g * out * namespace(g).log(a + (a == 0))
+    )  # at a = 0, out is 0, and log(a) would be infinite
+
+
+elementwise("power", lambda a, b: a**b, a=_slope_in_base, b=_slope_in_exponent)
+elementwise("float_power", a=_slope_in_base, b=_slope_in_exponent)
+square = elementwise("square", x=lambda g, x: g * 2 * x)
+elementwise("sqrt", x=lambda g, out: g / (2 * out))
+elementwise("cbrt", x=lambda g, out: g / (3 * out * out))
+elementwise("exp", x=lambda g, out: g * out)
+elementwise("exp2", x=lambda g, out: g * out * math.log(2))
+elementwise("expm1", x=lambda g, x: g * namespace(x).exp(x))
+elementwise("log", x=lambda g, x: g / x)
+elementwise("log2", x=lambda g, x: g / (x * math.log(2)))
+elementwise("log10", x=lambda g, x: g / (x * math.log(10)))
+elementwise("log1p", x=lambda g, x: g / (1 + x))
+elementwise(
+    "logaddexp",
+    a=lambda g, a, out: g * namespace(g).exp(a - out),
+    b=lambda g, b, out: g * namespace(g).exp(b - out),
+)
+elementwise(
+    "logaddexp2",
+    a=lambda g, a, out: g * 2 ** (a - out),
+    b=lambda g, b, out: g * 2 ** (b - out),
+)
+elementwise(
+    "hypot",
+    a=lambda g, a, out: passing(g * a / out, out != 0),
+    b=lambda g, b, out: passing(g * b / out, out != 0),
+)
+
+# Angles
+
+elementwise("sin", x=lambda g, x: g * namespace(x).cos(x))
+elementwise("cos", x=lambda g, x: -g * namespace(x).sin(x))
+elementwise("tan", x=lambda g, out: g * (1 + out * out))
+elementwise("arcsin", x=lambda g, x: g / (1 - x * x) ** 0.5)
+elementwise("arccos", x=lambda g, x: -g / (1 - x * x) ** 0.5)
+elementwise("arctan", x=lambda g, x: g / (1 + x * x))
+elementwise(
+    "arctan2",
+    a=lambda g, a, b: g * b / (a * a + b * b),
+    b=lambda g, a, b: -g * a / (a * a + b * b),
+)
+elementwise("sinh", x=lambda g, x: g * namespace(x).cosh(x))
+elementwise("cosh", x=lambda g, x: g * namespace(x).sinh(x))
+elementwise("tanh", x=lambda g, out: g * (1 - out * out))
+elementwise("arcsinh", x=lambda g, x: g / (x * x + 1) ** 0.5)
+elementwise("arccosh", x=lambda g, x: g / (x * x - 1) ** 0.5)
+elementwise("arctanh", x=lambda g, x: g / (1 - x * x))
+for _name in "deg2rad", "radians":
+    elementwise(_name, linear="x", x=lambda g: g * (math.pi / 180))
+for _name in "rad2deg", "degrees":
+    elementwise(_name, linear="x", x=lambda g: g * (180 / math.pi))
+
+# Staircases and remainders
+
+for _name in "sign floor ceil trunc rint".split():
+    elementwise(_name, x=flat)
+elementwise("heaviside", a=flat, b=lambda g, a: passing(g, a == 0))
+floor_divide = elementwise("floor_divide", a=flat, b=flat)
+remainder = elementwise("remainder", a=lambda g: g, b=lambda g, a, b, out: g * (out - a) / b)
+elementwise("fmod", a=lambda g: g, b=lambda g, a, b, out: g * (out - a) / b)
+
+
+@implements("divmod", SENDS)
+def _divmod(a: Any, b: Any) -> tuple[ParallelTensor, ParallelTensor]:
+    return floor_divide(a, b), remainder(a, b)
+
+
+_round = Op(lambda x, *, decimals: namespace(x).round(x, decimals), Rule("... -> ..."), "round")
+_round.gradient("x")(flat)
+
+
+@implements("round around", SENDS)
+def _rounded(a: ParallelTensor, decimals: int = 0) -> ParallelTensor:
+    return _round(a, decimals=whole_number("decimals", decimals))
+
+
+# Comparisons, logic and bits. Their results are never floats, so backward never reaches them.
+
+for _name in "isnan isinf isfinite signbit logical_not invert".split():
+    elementwise(_name, x=flat)
+for _name in (
+    *"equal not_equal less less_equal greater greater_equal".split(),
+    *"logical_and logical_or logical_xor bitwise_and bitwise_or bitwise_xor".split(),
+    *"left_shift right_shift gcd lcm".split(),
+):
+    elementwise(_name, a=flat, b=flat)
+
+
+# Casts
+
+elementwise("copy", lambda x: x.copy(), linear="x", x=lambda g: g)
 
 
 @Op
@@ -85,10 +223,17 @@ def _(g: Array) -> Array:
     return g
 
 
-@implements("astype")
-def _astype(x: ParallelTensor, dtype: Any) -> ParallelTensor:
-    dtype = check_dtype(dtype)
-    if dtype == x.dtype:
-        return x
-    rule = Rule("... -> ...", linear="x" if is_float(dtype) else "")  # rounding is not linear
-    return cast.apply(rule, [x], {"dtype": dtype})
+@implements("astype", "Nothing. Only a cast to a wider float leaves a sum pending.")
+def _astype(x: ParallelTensor, dtype: Any, *, copy: bool = True) -> ParallelTensor:
+    if dtype is x.dtype or (dtype := check_dtype(dtype)) == x.dtype:
+        return x.copy() if copy else x
+    if is_float(dtype) and np.can_cast(x.dtype, dtype, "safe"):
+        return cast.apply(Rule("... -> ...", linear="x"), [x], {"dtype": dtype})
+    # Rounding is not linear. In float16, the terms 70000 and -69999 would be inf and -inf.
+    summed = without_partial(x.sharding)
+    return cast.apply(_staying(summed), [x], {"dtype": dtype})
+
+
+@functools.lru_cache(maxsize=4096)
+def _staying(sharding: Sharding) -> Plan:
+    return Plan((sharding,), sharding)

@@ -10,6 +10,7 @@ None of them communicates. The last leaves a sum pending, which a later `redistr
 from typing import Any
 
 from ref3d.arrays import Array, as_matrix
+from ref3d.ops.operands import as_tensors
 from ref3d.tensor import ParallelTensor
 from ref3d.tensor.library import implements
 from ref3d.tensor.op import Context, custom_op
@@ -34,12 +35,17 @@ def _(g: Array, a: Array, ctx: Context) -> Array:
     return a.swapaxes(-1, -2) @ g
 
 
-@implements("matmul")
-def _matmul_with_vectors(a: ParallelTensor, b: Any) -> ParallelTensor:
-    if not isinstance(b, ParallelTensor):
-        b = ParallelTensor.from_dense(b, a.mesh)
+SENDS = (
+    "Nothing, if the operands' cuts fit together. A product over a sharded dim is `Partial`. "
+    "Where one axis cuts the two along different dims, the cheaper one moves."
+)
+
+
+@implements("matmul", SENDS)
+def matmul_with_vectors(a: Any, b: Any) -> ParallelTensor:
+    a, b = as_tensors(a, b)
     if b.ndim == 1 and a.ndim:  # as a column
-        product = _matmul_with_vectors(a, b[:, None])
+        product = matmul_with_vectors(a, b[:, None])
         return product.reshape(product.shape[:-1])
     if a.ndim == 1:  # as a row
         product = matmul(a[None], b)

@@ -1,7 +1,8 @@
-"""Ops along some dims: sum, mean, max, argmax and softmax.
+"""Reductions: sum, mean, prod, max, min, argmax, argmin, any and all.
 
-A sum over a sharded dim needs no communication yet: it is Partial. A maximum cannot wait like
-that, so its kernel finishes the job with a small all-reduce.
+A sum over a sharded dim needs no communication yet: it is Partial. No placement says "a maximum is
+still to be taken", so the others finish the job themselves. Each rank reduces its own piece, and
+the ranks combine those small results. A dim that is not reduced stays sharded throughout.
 """
 
 import math
@@ -12,6 +13,10 @@ import numpy as np
 
 from ref3d.arrays import Array, namespace
 from ref3d.errors import UsageError
+from ref3d.ops.choosing import choose
+from ref3d.ops.elementwise import passing
+from ref3d.ops.operands import as_tensors, spell
+from ref3d.ops.views import broadcast_to
 from ref3d.sharding.geometry import shape_of
 from ref3d.sharding.rules import Rule
 from ref3d.tensor import ParallelTensor
@@ -21,27 +26,37 @@ from ref3d.tensor.op import Context, Op
 
 Dims = tuple[int, ...]
 
+LEAVES_PARTIAL = "Nothing. Over a sharded dim, the result is `Partial`."
+ALL_REDUCES = "Over a sharded dim, one all-reduce of the result's size"
+
 
 @lru_cache(maxsize=1024)
-def rule_along(ndim: int, dims: Dims, how: str) -> Rule:
-    """The rule of an op for which `dims` are "summed", "combined" or "whole"."""
-    labels = [f"d{dim}" for dim in range(ndim)]
-    along = " ".join(labels[dim] for dim in dims)
-    kept = [label for dim, label in enumerate(labels) if how == "whole" or dim not in dims]
-    text = f"{' '.join(labels)} -> {' '.join(kept)}"
-    return Rule(text, **{how: along}, linear="x" if how == "summed" else "")
+def _rule(ndim: int, dims: Dims, how: str) -> Rule:
+    """The rule of an op that does away with `dims`, which are "summed" or "combined"."""
+    kept = [dim for dim in range(ndim) if dim not in dims]
+    text = f"{spell(range(ndim))} -> {spell(kept)}"
+    return Rule(text, **{how: spell(dims)}, linear="x" if how == "summed" else "")
 
 
 def _reduce(
-    op: Op, how: str, x: ParallelTensor, dim: Any, keepdims: bool, **options: Any
+    op: Op, how: str, x: ParallelTensor, axis: Any, keepdims: bool, **options: Any
 ) -> ParallelTensor:
-    dims = check_dims(dim, x.ndim)
-    if how == "combined" and any(x.shape[each] == 0 for each in dims):
-        raise UsageError(f"cannot take the {op.name} along an empty dim of shape {x.shape}")
-    result = op.apply(rule_along(x.ndim, dims, how), [x], {"dims": dims, **options})
+    dims = check_dims(axis, x.ndim)
+    result = op.apply(_rule(x.ndim, dims, how), [x], {"dims": dims, **options})
     if not keepdims:
         return result
     return result.reshape([1 if each in dims else length for each, length in enumerate(x.shape)])
+
+
+def _only(where: Any, a: Any, neutral: Any) -> ParallelTensor:
+    """NumPy's `where=`: the other elements are replaced by a value that changes nothing."""
+    if where is True:
+        return a
+    a, where = as_tensors(a, where)
+    return choose(broadcast_to(where, a.shape), a, a.dtype.type(neutral))
+
+
+# Sums
 
 
 @partial(Op, name="sum")
@@ -58,68 +73,136 @@ def _(g: Array, dims: Dims, count: int | None, ctx: Context) -> Array:
     return xp.broadcast_to(xp.expand_dims(g / (count or 1), dims), shape_of(ctx.slices("x"))).copy()
 
 
-@implements("sum")
-def _sum(x: ParallelTensor, dim: Any, keepdims: bool) -> ParallelTensor:
-    return _reduce(total, "summed", x, dim, keepdims)
+@implements("sum", LEAVES_PARTIAL)
+def sum_(
+    a: Any,
+    axis: Any = None,
+    dtype: Any = None,
+    *,
+    keepdims: bool = False,
+    initial: Any = None,
+    where: Any = True,
+) -> ParallelTensor:
+    a = _in(dtype, _only(where, a, 0))
+    result = _in(dtype, _reduce(total, "summed", a, axis, keepdims))
+    return result if initial is None else result + result.dtype.type(initial)
 
 
-@implements("mean")
-def _mean(x: ParallelTensor, dim: Any, keepdims: bool) -> ParallelTensor:
+@implements("mean", LEAVES_PARTIAL)
+def mean(
+    a: Any, axis: Any = None, dtype: Any = None, *, keepdims: bool = False, where: Any = True
+) -> ParallelTensor:
     """Shards may be unequal, so a mean of their means would be wrong."""
-    count = math.prod(x.shape[each] for each in check_dims(dim, x.ndim))
-    return _reduce(total, "summed", x, dim, keepdims, count=count)
+    a = _in(dtype, _only(where, a, 0))
+    count = count_of(a, axis, keepdims, where)
+    if isinstance(count, int):
+        return _in(dtype, _reduce(total, "summed", a, axis, keepdims, count=count))
+    if dtype is None:
+        dtype = a.dtype if a.dtype.kind not in "biu" else np.float64
+    wide = a.astype(np.result_type(a.dtype, np.float64))
+    return (wide.sum(axis, keepdims) / count).astype(dtype)
 
 
-@partial(Op, name="max")
-def maximum(x: Array, *, dims: Dims, ctx: Context) -> Array:
-    return _global_max(x, dims, ctx)
+def count_of(a: ParallelTensor, axis: Any, keepdims: bool, where: Any) -> Any:
+    """How many elements go into each result: one number, or with a mask, a tensor of them."""
+    if where is True:
+        return math.prod(a.shape[dim] for dim in check_dims(axis, a.ndim))
+    _, where = as_tensors(a, where)
+    return broadcast_to(where, a.shape).sum(axis, keepdims)
 
 
-@maximum.gradient("x")
-def _(g: Array, x: Array, out: Array, dims: Dims, ctx: Context) -> Array:
-    """Elements that tie for the maximum share its gradient equally."""
+@implements("count_nonzero", LEAVES_PARTIAL)
+def count_nonzero(a: ParallelTensor, axis: Any = None, *, keepdims: bool = False) -> ParallelTensor:
+    return a.astype(bool).sum(axis, keepdims)
+
+
+def _in(dtype: Any, x: ParallelTensor) -> ParallelTensor:
+    return x if dtype is None else x.astype(dtype)
+
+
+# Products
+
+
+@partial(Op, name="prod")
+def product(x: Array, *, dims: Dims, ctx: Context) -> Array:
+    return _global_product(x, dims, ctx)
+
+
+@product.gradient("x")
+def _(g: Array, x: Array, dims: Dims, ctx: Context) -> Array:
+    """An element's slope is the product of the others. That is out / x, unless x is 0."""
     xp = namespace(x)
-    wins = _wins(x, out, dims).astype(g.dtype)
-    return wins * xp.expand_dims(g / ctx.comm.all_reduce(wins.sum(dims)), dims)
+    is_zero = x == 0
+    factors = xp.where(is_zero, 1, x)
+    of_nonzero = xp.expand_dims(_global_product(factors, dims, ctx), dims)
+    zeros = xp.expand_dims(ctx.comm.all_reduce(is_zero.sum(dims)), dims)
+    no_other_is_zero = zeros == is_zero
+    return passing(xp.expand_dims(g, dims), no_other_is_zero) * of_nonzero / factors
 
 
-@Op
-def argmax(x: Array, *, dims: Dims, ctx: Context) -> Array:
-    """The lowest global index, counted through `dims`, at which the maximum stands."""
+def _global_product(x: Array, dims: Dims, ctx: Context) -> Array:
+    own = namespace(x).asarray(x.prod(dims))
+    return ctx.comm.all_gather(own[None]).prod(0)
+
+
+@implements("prod", "Over a sharded dim, one all-gather of each rank's own product")
+def prod(
+    a: Any,
+    axis: Any = None,
+    dtype: Any = None,
+    *,
+    keepdims: bool = False,
+    initial: Any = None,
+    where: Any = True,
+) -> ParallelTensor:
+    a = _in(dtype, _only(where, a, 1))
+    result = _in(dtype, _reduce(product, "combined", a, axis, keepdims))
+    return result if initial is None else result * result.dtype.type(initial)
+
+
+# Extremes. `pick` is "max" or "min".
+
+
+def _extreme(x: Array, *, dims: Dims, pick: str, ctx: Context) -> Array:
+    return ctx.comm.all_reduce(local_extreme(x, dims, pick), pick)
+
+
+def _extreme_gradient(g: Array, x: Array, out: Array, dims: Dims, ctx: Context) -> Array:
+    """Elements that tie for the extreme share its gradient equally."""
     xp = namespace(x)
-    never = np.iinfo(np.intp).max
+    wins = _wins(x, out, dims)
+    ties = ctx.comm.all_reduce(wins.astype(g.dtype).sum(dims))
+    return passing(xp.expand_dims(g / xp.maximum(ties, 1), dims), wins)
+
+
+def _place_of_extreme(x: Array, *, dims: Dims, pick: str, ctx: Context) -> Array:
+    """The lowest global index, counted through `dims`, at which the extreme stands."""
+    xp = namespace(x)
     index = xp.zeros((1,) * x.ndim, np.intp)
     for dim in dims:
         piece = ctx.slices("x")[dim]
         others = [each for each in range(x.ndim) if each != dim]
         along = xp.expand_dims(xp.arange(piece.start, piece.stop), tuple(others))
         index = index * ctx.shape("x")[dim] + along
-    candidates = xp.where(_wins(x, _global_max(x, dims, ctx), dims), index, never)
-    return ctx.comm.all_reduce(_reduce_or(never, "min", candidates, dims), "min")
+    best = _extreme(x, dims=dims, pick=pick, ctx=ctx)
+    candidates = xp.where(_wins(x, best, dims), index, _never_wins(index.dtype, "min"))
+    return _extreme(candidates, dims=dims, pick="min", ctx=ctx)
 
 
-@implements("max")
-def _max(x: ParallelTensor, dim: Any, keepdims: bool) -> ParallelTensor:
-    return _reduce(maximum, "combined", x, dim, keepdims)
-
-
-@implements("argmax")
-def _argmax(x: ParallelTensor, dim: Any, keepdims: bool) -> ParallelTensor:
-    return _reduce(argmax, "combined", x, dim, keepdims)
-
-
-def _global_max(x: Array, dims: Dims, ctx: Context) -> Array:
-    lowest = np.iinfo(x.dtype).min if x.dtype.kind in "iu" else -np.inf
-    local = _reduce_or(False if x.dtype.kind == "b" else lowest, "max", x, dims)
-    return ctx.comm.all_reduce(local, "max")
-
-
-def _reduce_or(neutral: float, how: str, x: Array, dims: Dims) -> Array:
-    """`x.max(dims)` or `x.min(dims)`. An empty shard gives `neutral`, which can never win."""
+def local_extreme(x: Array, dims: Dims, pick: str) -> Array:
+    """`x.max(dims)` or `x.min(dims)`, which NumPy refuses to take of an empty shard."""
     if x.size:
-        return getattr(x, how)(dims)
+        return getattr(x, pick)(dims)
     shape = [length for dim, length in enumerate(x.shape) if dim not in dims]
-    return namespace(x).full(shape, neutral, x.dtype)
+    return namespace(x).full(shape, _never_wins(x.dtype, pick), x.dtype)
+
+
+def _never_wins(dtype: np.dtype, pick: str) -> Any:
+    if dtype.kind == "b":
+        return pick == "min"
+    if dtype.kind in "iu":
+        return np.iinfo(dtype).max if pick == "min" else np.iinfo(dtype).min
+    return np.inf if pick == "min" else -np.inf
 
 
 def _wins(x: Array, best: Array, dims: Dims) -> Array:
@@ -127,20 +210,43 @@ def _wins(x: Array, best: Array, dims: Dims) -> Array:
     return (x == namespace(x).expand_dims(best, dims)) | (x != x)
 
 
-@Op
-def softmax(x: Array, *, dims: Dims) -> Array:
-    xp = namespace(x)
-    x = x.astype(np.float64) if x.dtype.kind in "biu" else x
-    e = xp.exp(x - xp.expand_dims(_reduce_or(0, "max", x, dims), dims))
-    return e / e.sum(dims, keepdims=True)
+def _check_not_empty(name: str, a: ParallelTensor, axis: Any) -> None:
+    if any(a.shape[dim] == 0 for dim in check_dims(axis, a.ndim)):
+        raise UsageError(f"cannot take the {name} along an empty dim of shape {a.shape}")
 
 
-@softmax.gradient("x")
-def _(g: Array, out: Array, dims: Dims) -> Array:
-    return out * (g - (g * out).sum(dims, keepdims=True))
+def _register_extremes(pick: str, of_booleans: str) -> None:
+    value_op = Op(_extreme, name=pick)
+    value_op.gradient("x")(_extreme_gradient)
+    place_op = Op(_place_of_extreme, name=f"arg{pick}")
+    truth_op = Op(_extreme, name=of_booleans)
+
+    @implements(f"{pick} a{pick}", ALL_REDUCES)
+    def value(
+        a: Any, axis: Any = None, *, keepdims: bool = False, initial: Any = None, where: Any = True
+    ) -> ParallelTensor:
+        if initial is None:
+            _check_not_empty(pick, a, axis)
+            if where is not True:
+                raise UsageError(f"{pick} with where= needs an initial=, for when nothing is left")
+            return _reduce(value_op, "combined", a, axis, keepdims, pick=pick)
+        a = _only(where, a, initial)
+        result = _reduce(value_op, "combined", a, axis, keepdims, pick=pick)
+        beats = np.greater if pick == "max" else np.less
+        return choose(beats(a.dtype.type(initial), result), a.dtype.type(initial), result)
+
+    @implements(f"arg{pick}", "Over a sharded dim, two all-reduces of the result's size")
+    def place(a: ParallelTensor, axis: Any = None, *, keepdims: bool = False) -> ParallelTensor:
+        _check_not_empty(f"arg{pick}", a, axis)
+        return _reduce(place_op, "combined", a, axis, keepdims, pick=pick)
+
+    @implements(of_booleans, ALL_REDUCES)
+    def truth(
+        a: Any, axis: Any = None, *, keepdims: bool = False, where: Any = True
+    ) -> ParallelTensor:
+        booleans = _only(where, a.astype(bool), _never_wins(np.dtype(bool), pick))
+        return _reduce(truth_op, "combined", booleans, axis, keepdims, pick=pick)
 
 
-@implements("softmax")
-def _softmax(x: ParallelTensor, dim: Any) -> ParallelTensor:
-    dims = check_dims(dim, x.ndim)
-    return softmax.apply(rule_along(x.ndim, dims, "whole"), [x], {"dims": dims})
+_register_extremes("max", of_booleans="any")  # the largest of some booleans is True if any is
+_register_extremes("min", of_booleans="all")

@@ -1,29 +1,33 @@
-"""Ops that rearrange or select elements: permute, reshape and indexing."""
+"""Ops that show the same elements in another shape: transposes, reshapes, slices and broadcasts.
+
+They move a tensor's cuts, and not its data. sharding/views.py works out where the cuts go.
+"""
 
 import math
 from collections.abc import Sequence
 from functools import lru_cache, partial
-from numbers import Integral
 from typing import Any
 
 import numpy as np
 
 from ref3d.arrays import Array, Shape, namespace
-from ref3d.errors import OutOfRangeError, UsageError, UsageTypeError, whole_number
+from ref3d.errors import OutOfRangeError, UsageError, whole_number
+from ref3d.ops.operands import spell
 from ref3d.sharding.geometry import Slices, shape_of
 from ref3d.sharding.placements import positive_dim
 from ref3d.sharding.rules import Rule
 from ref3d.sharding.views import plan_reshape, plan_slice, within
 from ref3d.tensor import ParallelTensor
-from ref3d.tensor.arguments import as_sequence, check_dims
+from ref3d.tensor.arguments import as_sequence, check_dims, check_shape
 from ref3d.tensor.library import implements
 from ref3d.tensor.op import Context, Op
+
+# Transposes
 
 
 @lru_cache(maxsize=1024)
 def permute_rule(order: tuple[int, ...]) -> Rule:
-    before, after = (" ".join(f"d{dim}" for dim in dims) for dims in (sorted(order), order))
-    return Rule(f"{before} -> {after}", linear="x")
+    return Rule(f"{spell(sorted(order))} -> {spell(order)}", linear="x")
 
 
 @Op
@@ -36,21 +40,43 @@ def _(g: Array, order: tuple[int, ...]) -> Array:
     return g.transpose(np.argsort(order).tolist())
 
 
-@implements("permute_dims")
-def _permute_dims(x: ParallelTensor, dims: Any) -> ParallelTensor:
-    order = check_dims(dims, x.ndim)
-    if len(order) != x.ndim:
-        raise UsageError(f"permute must name each of the {x.ndim} dims once, not {order}")
-    return permute.apply(permute_rule(order), [x], {"order": order})
+@implements("transpose", "Nothing")
+def transpose(a: ParallelTensor, axes: Any = None) -> ParallelTensor:
+    order = check_dims(range(a.ndim)[::-1] if axes is None else axes, a.ndim)
+    if len(order) != a.ndim:
+        raise UsageError(f"a transpose must name each of the {a.ndim} dims once, not {order}")
+    return permute.apply(permute_rule(order), [a], {"order": order})
 
 
-@implements("swapaxes")
-def _swapaxes(x: ParallelTensor, a: int, b: int) -> ParallelTensor:
-    a = positive_dim(a, x.ndim)
-    b = positive_dim(b, x.ndim)
-    order = list(range(x.ndim))
-    order[a], order[b] = b, a
-    return _permute_dims(x, order)
+@implements("swapaxes", "Nothing")
+def swapaxes(a: ParallelTensor, axis1: int, axis2: int) -> ParallelTensor:
+    first = positive_dim(axis1, a.ndim)
+    second = positive_dim(axis2, a.ndim)
+    order = list(range(a.ndim))
+    order[first], order[second] = second, first
+    return transpose(a, order)
+
+
+@implements("matrix_transpose", "Nothing")
+def matrix_transpose(x: ParallelTensor) -> ParallelTensor:
+    return swapaxes(x, -1, -2)
+
+
+@implements("moveaxis", "Nothing")
+def moveaxis(a: ParallelTensor, source: Any, destination: Any) -> ParallelTensor:
+    moved = check_dims(source, a.ndim)
+    places = check_dims(destination, a.ndim)
+    if len(moved) != len(places):
+        raise UsageError(f"moveaxis needs one destination for each of {source}, not {destination}")
+    order = [dim for dim in range(a.ndim) if dim not in moved]
+    for place, dim in sorted(zip(places, moved)):
+        order.insert(place, dim)
+    return a if order == sorted(order) else transpose(a, order)
+
+
+# Reshapes
+
+RESHAPES = "Nothing, if a sharded dim's cuts are cuts of one new dim. Otherwise it is gathered."
 
 
 @Op
@@ -63,42 +89,61 @@ def _(g: Array, ctx: Context) -> Array:
     return g.reshape(shape_of(ctx.slices("x")))
 
 
-@implements("reshape")
-def _reshape(x: ParallelTensor, shape: Any) -> ParallelTensor:
-    plan = plan_reshape(x.sharding, parse_shape(as_sequence(shape), x.shape))
-    return reshape.apply(plan, [x], {"local_shape": plan.result.local_shape(x.mesh.position)})
+@implements("reshape", RESHAPES)
+def reshaped(a: ParallelTensor, shape: Any) -> ParallelTensor:
+    plan = plan_reshape(a.sharding, _parse_shape(as_sequence(shape), a.shape))
+    return reshape.apply(plan, [a], {"local_shape": plan.result.local_shape(a.mesh.position)})
+
+
+def _parse_shape(lengths: Sequence[int], old: Shape) -> Shape:
+    """Fill in a length of -1."""
+    shape = [whole_number("a dim's length", length, -1) for length in lengths]
+    known = math.prod(length for length in shape if length != -1)
+    if shape.count(-1) == 1 and known:
+        shape[shape.index(-1)] = math.prod(old) // known
+    if -1 in shape or math.prod(shape) != math.prod(old):
+        raise UsageError(
+            f"cannot reshape {old} to {tuple(lengths)}; the lengths must multiply to "
+            f"{math.prod(old)}, with at most one -1"
+        )
+    return tuple(shape)
+
+
+@implements("ravel", RESHAPES)
+def ravel(a: ParallelTensor) -> ParallelTensor:
+    return a if a.ndim == 1 else reshaped(a, a.size)
+
+
+@implements("squeeze", RESHAPES)
+def squeeze(a: ParallelTensor, axis: Any = None) -> ParallelTensor:
+    ones = [dim for dim in range(a.ndim) if a.shape[dim] == 1]
+    dims = ones if axis is None else check_dims(axis, a.ndim)
+    if not set(dims) <= set(ones):
+        raise UsageError(f"cannot squeeze dim {axis} of shape {a.shape}; its length must be 1")
+    return reshaped(a, [length for dim, length in enumerate(a.shape) if dim not in dims])
+
+
+@implements("expand_dims", "Nothing")
+def expand_dims(a: ParallelTensor, axis: Any) -> ParallelTensor:
+    shape = list(a.shape)
+    for dim in sorted(check_dims(axis, a.ndim + len(as_sequence(axis)))):
+        shape.insert(dim, 1)
+    return reshaped(a, shape)
+
+
+# Slices
 
 
 @partial(Op, name="indexing")
-def take(x: Array, *, picked: tuple[range, ...], ctx: Context) -> Array:
+def sliced(x: Array, *, picked: tuple[range, ...], ctx: Context) -> Array:
     return x[_local_index(picked, ctx.slices("x"))]
 
 
-@take.gradient("x")
+@sliced.gradient("x")
 def _(g: Array, picked: tuple[range, ...], ctx: Context) -> Array:
     grad = namespace(g).zeros(shape_of(ctx.slices("x")), g.dtype)
     grad[_local_index(picked, ctx.slices("x"))] = g
     return grad
-
-
-@implements("getitem")
-def _getitem(x: ParallelTensor, index: Any) -> ParallelTensor:
-    picked, shape = parse_index(index, x.shape)
-    taken = take.apply(plan_slice(x.sharding, picked), [x], {"picked": picked})
-    return taken if taken.shape == shape else taken.reshape(shape)  # drop dims, or add them
-
-
-@implements("narrow")
-def _narrow(x: ParallelTensor, dim: int, start: int, length: int) -> ParallelTensor:
-    dim = positive_dim(dim, x.ndim)
-    length = whole_number("length", length, 0)
-    first = start + x.shape[dim] if whole_number("start", start) < 0 else start
-    if first < 0 or first + length > x.shape[dim]:
-        raise OutOfRangeError(
-            f"cannot narrow dim {dim} of shape {x.shape} to {length} elements from {start}; "
-            f"they must lie within its {x.shape[dim]}"
-        )
-    return x[(slice(None),) * dim + (slice(first, first + length),)]
 
 
 def _local_index(picked: tuple[range, ...], held: Slices) -> Slices:
@@ -111,49 +156,57 @@ def _local_index(picked: tuple[range, ...], held: Slices) -> Slices:
     return tuple(index)
 
 
-def parse_index(index: Any, shape: Shape) -> tuple[tuple[range, ...], Shape]:
-    """The indices picked along each dim, and the shape of `x[index]`."""
-    items = list(index) if isinstance(index, tuple) else [index]
-    for item in items:
-        if isinstance(item, bool) or not isinstance(item, Integral | slice | type(...) | None):
-            raise UsageTypeError(
-                f"a tensor takes integers, slices, ... and None as indices, not "
-                f"{type(item).__name__}; to pick rows by an array, use nn.VocabParallelEmbedding"
-            )
-    unnamed = len(shape) - sum(item is not None and item is not ... for item in items)
-    if unnamed < 0 or items.count(...) > 1:
-        raise OutOfRangeError(f"too many indices in {index!r} for a tensor of shape {shape}")
-    at = items.index(...) if ... in items else len(items)
-    items[at : at + 1] = [slice(None)] * unnamed
-
-    picked: list[range] = []
-    result: list[int] = []
-    for item in items:
-        if item is None:
-            result.append(1)
-            continue
-        try:
-            along = range(shape[len(picked)])[item]
-        except IndexError:
-            raise OutOfRangeError(
-                f"index {item} is out of range for dim {len(picked)} of shape {shape}"
-            ) from None
-        except (TypeError, ValueError) as error:
-            raise UsageError(f"cannot index with {item}: {error}") from None
-        picked.append(along if isinstance(along, range) else range(along, along + 1))
-        result += [len(along)] if isinstance(along, range) else []
-    return tuple(picked), tuple(result)
+def take_ranges(x: ParallelTensor, picked: tuple[range, ...]) -> ParallelTensor:
+    """The elements at one range of indices along each dim."""
+    return sliced.apply(plan_slice(x.sharding, picked), [x], {"picked": picked})
 
 
-def parse_shape(lengths: Sequence[int], old: Shape) -> Shape:
-    """Fill in a length of -1."""
-    shape = [whole_number("a dim's length", length, -1) for length in lengths]
-    known = math.prod(length for length in shape if length != -1)
-    if shape.count(-1) == 1 and known:
-        shape[shape.index(-1)] = math.prod(old) // known
-    if -1 in shape or math.prod(shape) != math.prod(old):
-        raise UsageError(
-            f"cannot reshape {old} to {tuple(lengths)}; the lengths must multiply to "
-            f"{math.prod(old)}, with at most one -1"
+@implements(".narrow", "Nothing")
+def narrow(x: ParallelTensor, dim: int, start: int, length: int) -> ParallelTensor:
+    dim = positive_dim(dim, x.ndim)
+    length = whole_number("length", length, 0)
+    first = start + x.shape[dim] if whole_number("start", start) < 0 else start
+    if first < 0 or first + length > x.shape[dim]:
+        raise OutOfRangeError(
+            f"cannot narrow dim {dim} of shape {x.shape} to {length} elements from {start}; "
+            f"they must lie within its {x.shape[dim]}"
         )
-    return tuple(shape)
+    picked = list(map(range, x.shape))
+    picked[dim] = range(first, first + length)
+    return take_ranges(x, tuple(picked))
+
+
+# Broadcasts
+
+
+@partial(Op, name="broadcast_to")
+def broadcast(x: Array, *, shape: Shape, ctx: Context) -> Array:
+    """The dims that are new or stretched are whole on every rank. The others are as in `x`."""
+    added = len(shape) - x.ndim
+    lengths = zip(x.shape, ctx.shape("x"), shape[added:])
+    own = [local if old == new else new for local, old, new in lengths]
+    return namespace(x).broadcast_to(x, (*shape[:added], *own))
+
+
+@broadcast.gradient("x")
+def _(g: Array) -> Array:
+    return g  # which is summed over the copies, as after any op that broadcasts
+
+
+@implements("broadcast_to", "Nothing, unless a dim of length 1 is both sharded and stretched")
+def broadcast_to(array: ParallelTensor, shape: Any) -> ParallelTensor:
+    shape = check_shape(shape)
+    if shape == array.shape:
+        return array
+    added = len(shape) - array.ndim
+    if added < 0 or any(old not in (1, new) for old, new in zip(array.shape, shape[added:])):
+        raise UsageError(
+            f"cannot broadcast shape {array.shape} to {shape}; "
+            "counted from the right, each length must be the same, or 1"
+        )
+    result = [f"new{dim}" for dim in range(len(shape))]
+    for dim, length in enumerate(array.shape):
+        if length == shape[added + dim]:
+            result[added + dim] = f"d{dim}"
+    rule = Rule(f"{spell(range(array.ndim))} -> {' '.join(result)}", linear="x")
+    return broadcast.apply(rule, [array], {"shape": shape})

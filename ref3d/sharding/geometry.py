@@ -124,6 +124,23 @@ class Sharding:
         outer = self.pieces(splitters[depth - 1]) if depth else (self.shape[shard.dim],)
         return _split_each(outer, self.axes[axis][1])
 
+    def axes_cutting(self, dim: int) -> tuple[str, ...]:
+        return tuple(self.axes[axis][0] for axis in self.splitters(dim))
+
+    def pieces_along(self, dim: int) -> tuple[int, ...]:
+        """The lengths of the ranks' pieces of `dim`, from left to right. Uncut, it is one piece."""
+        splitters = self.splitters(dim)
+        return self.pieces(splitters[-1]) if splitters else (self.shape[dim],)
+
+    def with_pieces(self, dim: int, sizes: Sequence[int]) -> "Sharding":
+        """A tensor that lies like this one, but whose pieces of `dim` have these lengths."""
+        shape = (*self.shape[:dim], sum(sizes), *self.shape[dim + 1 :])
+        placements = list(self.placements)
+        for axis, shard in reversed(cuts_of(placements, dim)):
+            placements[axis] = replace(shard, sizes=tuple(sizes))
+            sizes = join_each(tuple(sizes), self.axes[axis][1])
+        return normalised(shape, self.axes, tuple(placements))
+
     @lru_cache(maxsize=16384)  # noqa: B019
     def slices(self, coords: Coords) -> Slices:
         """The part of the tensor that the rank at `coords` holds."""

@@ -1,4 +1,4 @@
-"""Sharding rules for slicing and reshaping, which move a dim's cuts rather than its data.
+"""Sharding rules for slicing, reshaping and joining, which move a dim's cuts, and not its data.
 
 x[2:7] of |0 1 2 3|4 5 6 7|  is  |2 3|4 5 6|, that is Shard(0, sizes=(2, 3))
 """
@@ -9,7 +9,7 @@ from functools import lru_cache
 
 from ref3d.arrays import Shape
 from ref3d.sharding.geometry import Sharding, normalised
-from ref3d.sharding.placements import Placement, Replicate, Shard, consecutive
+from ref3d.sharding.placements import Partial, Placement, Replicate, Shard, consecutive, even_sizes
 from ref3d.sharding.rules import Plan
 
 
@@ -72,3 +72,56 @@ def plan_reshape(sharding: Sharding, shape: Shape) -> Plan:
             p = Shard(heirs[p.dim], sizes, level=p.level)
         placements.append(p)
     return Plan((source,), normalised(shape, source.axes, tuple(placements)))
+
+
+@lru_cache(maxsize=4096)
+def plan_concatenate(parts: tuple[Sharding, ...], dim: int) -> Plan:
+    """Every dim stays sharded. Along `dim`, each part is cut where the result's cuts fall in it.
+
+    |a0 a1|a2 a3| and |b0 b1|b2 b3| give |a0 a1 a2 a3|b0 b1 b2 b3|, so a and b are first cut
+    as |a0 a1 a2 a3|| and ||b0 b1 b2 b3|. Only half of each has to be sent for that.
+    """
+    lengths = [part.shape[dim] for part in parts]
+    result = _common_layout(parts, dim)
+    ranks = len(result.pieces_along(dim))
+    cut = [index for index, part in enumerate(parts) if part.splitters(dim) and lengths[index]]
+    if len(cut) == 1 and parts[cut[0]].splitters(dim) == result.splitters(dim):
+        # The others are whole on every rank. The ranks at the two ends take them, for nothing.
+        [only] = cut
+        sizes = widened(
+            parts[only].pieces_along(dim), sum(lengths[:only]), sum(lengths[only + 1 :])
+        )
+    else:
+        sizes = even_sizes(sum(lengths), ranks)
+    result = result.with_pieces(dim, sizes)
+
+    needed = []
+    for span in consecutive(lengths):
+        own = range(span.start, span.stop)
+        needed.append(result.with_pieces(dim, [len(within(own, p)) for p in consecutive(sizes)]))
+    return Plan(tuple(needed), result)
+
+
+def widened(sizes: tuple[int, ...], before: int, after: int) -> tuple[int, ...]:
+    """The pieces of a dim that has grown at both ends, with its cuts left where they were."""
+    grown = list(sizes)
+    grown[0] += before
+    grown[-1] += after
+    return tuple(grown)
+
+
+def _common_layout(parts: tuple[Sharding, ...], dim: int) -> Sharding:
+    """On each axis, the largest part that is cut decides. A sum stays pending only if all do."""
+    largest_first = sorted(parts, key=Sharding.numel, reverse=True)
+    placements: list[Placement] = []
+    for of_each in zip(*(part.placements for part in largest_first)):
+        shards = [Shard(p.dim, level=p.level) for p in of_each if isinstance(p, Shard)]
+        all_pending = all(p == Partial() for p in of_each)
+        placements.append(shards[0] if shards else Partial() if all_pending else Replicate())
+    layout = largest_first[0].with_placements(placements)
+
+    for other in range(len(layout.shape)):
+        alike = [part for part in largest_first if part.splitters(other) == layout.splitters(other)]
+        if other != dim and alike:
+            layout = layout.with_pieces(other, alike[0].pieces_along(other))
+    return layout

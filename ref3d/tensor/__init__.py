@@ -1,10 +1,12 @@
 """`ParallelTensor`: one global array, held in pieces by the ranks of a mesh, with autograd.
 
 mesh.py           the ranks, as a grid with named axes
-tensor.py         the tensor; its arithmetic is looked up in library.py, which ops/ fills
+tensor.py         the tensor; methods.py lists its methods
+library.py        how those, and NumPy's own functions, find their op in ops/
 redistribute.py   from one sharding to another; fused.py does it for many tensors at once
 op.py             how an op runs: fit the operands to a rule, call a kernel, write to the tape
 autograd.py       the tape, and why backward mirrors forward
+local_map.py      code on local parts, with the differentiable collectives of local_group.py
 random.py         random numbers that no layout changes
 """
 

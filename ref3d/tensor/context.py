@@ -44,6 +44,11 @@ class Context:
         """The part of an operand that this rank's local array is."""
         return self._operand_sharding(operand).slices(self._mesh.position)
 
+    def peer_slices(self, operand: str) -> list[Slices]:
+        """The same for each rank of `comm`."""
+        peers = self._mesh.peers(self._plan.combined_axes).values()
+        return [self._operand_sharding(operand).slices(coords) for coords in peers]
+
     def _operand_sharding(self, operand: str) -> Sharding:
         check_choice("operand", operand, self._names)
         return self._plan.operands[self._names.index(operand)] or Sharding((), (), ())

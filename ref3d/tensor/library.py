@@ -1,20 +1,106 @@
-"""The functions behind a tensor's methods, by NumPy's name for each where it has one.
+"""How `np.exp(x)`, `x + y` and `x.sum()` find their op.
 
-`x + y` looks up "add" here, and ops/ registers it. So the tensor need not import the ops, which
-need the tensor.
+When an argument is not one of its own arrays, NumPy hands the whole call to that argument: a ufunc
+through `__array_ufunc__` (NEP 13), and any other function through `__array_function__` (NEP 18).
+Both end here, at a table by NumPy's name for each function. ops/ fills the table, so the tensor
+need not import the ops, which need the tensor.
 """
 
-from collections.abc import Callable
-from typing import Any, TypeVar
+import functools
+import inspect
+from collections.abc import Callable, Sequence
+from typing import Any, NoReturn, TypeVar
+
+import numpy as np
+
+from ref3d.errors import UsageTypeError
 
 Function = TypeVar("Function", bound=Callable[..., Any])
 
 FUNCTIONS: dict[str, Callable[..., Any]] = {}
+SENDS: dict[str, str] = {}  # what each one communicates; docs/numpy.md is made from this
+
+# `np.add.reduce` is `np.sum` by another name, and so on.
+_ALONG_A_DIM = {
+    "add.reduce": "sum",
+    "multiply.reduce": "prod",
+    "maximum.reduce": "max",
+    "minimum.reduce": "min",
+    "logical_or.reduce": "any",
+    "logical_and.reduce": "all",
+    "add.accumulate": "cumsum",
+}
 
 
-def implements(name: str) -> Callable[[Function], Function]:
+def implements(names: str, sends: str) -> Callable[[Function], Function]:
+    """Register a function under one or more of NumPy's names. It has NumPy's signature."""
+
     def register(function: Function) -> Function:
-        FUNCTIONS[name] = function
+        for name in names.split():
+            FUNCTIONS[name] = function
+            SENDS[name] = sends
         return function
 
     return register
+
+
+def call_function(function: Any, args: Sequence[Any], options: dict[str, Any]) -> Any:
+    name = f"{function.__module__}.{function.__name__}".removeprefix("numpy.")
+    return _call(name, args, _without_defaults(name, options))
+
+
+def call_ufunc(ufunc: np.ufunc, method: str, args: Sequence[Any], options: dict[str, Any]) -> Any:
+    name = ufunc.__name__ if method == "__call__" else f"{ufunc.__name__}.{method}"
+    options = _without_defaults(name, options)
+    if name in _ALONG_A_DIM:
+        return _call(_ALONG_A_DIM[name], args, {"axis": 0} | options)
+    if name not in FUNCTIONS:
+        _refuse(name)
+
+    dtype = options.pop("dtype", None)
+    if options:
+        raise UsageTypeError(
+            f"np.{name} of a ParallelTensor takes no {' or '.join(options)}; "
+            "to choose between elements, use np.where"
+        )
+    if dtype is None or np.dtype(dtype) == bool:
+        return FUNCTIONS[name](*args)
+    return FUNCTIONS[name](*(x.astype(dtype) if hasattr(x, "astype") else x for x in args))
+
+
+def _call(name: str, args: Sequence[Any], options: dict[str, Any]) -> Any:
+    if name not in FUNCTIONS:
+        _refuse(name)
+    signature = _signature(name)
+    try:
+        signature.bind(*args, **options)
+    except TypeError as error:
+        raise UsageTypeError(
+            f"np.{name} of a ParallelTensor takes only ({', '.join(signature.parameters)}), "
+            f"the later ones by keyword: {error}"
+        ) from None
+    return FUNCTIONS[name](*args, **options)
+
+
+@functools.cache
+def _signature(name: str) -> inspect.Signature:
+    return inspect.signature(FUNCTIONS[name])
+
+
+def _without_defaults(name: str, options: dict[str, Any]) -> dict[str, Any]:
+    """A result is always a new tensor, and elements are always counted in C's order."""
+    if options.pop("out", None) is not None:
+        raise UsageTypeError(
+            f"np.{name} of a ParallelTensor gives a new tensor, and cannot write to an array; "
+            "in place of `out=y` or `y += x`, assign the result, as in `y = y + x`"
+        )
+    if options.get("order") == "C":
+        del options["order"]
+    return options
+
+
+def _refuse(name: str) -> NoReturn:
+    raise UsageTypeError(
+        f"np.{name} has no sharding rule, and a ParallelTensor is never gathered unasked; "
+        "call it on x.to_dense(), on every rank, or give it a rule with ref3d.custom_op"
+    )

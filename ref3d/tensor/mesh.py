@@ -75,12 +75,12 @@ class Mesh:
                 raise UsageError(f"{self} has no axis {unknown[0]!r}; use {', '.join(self.shape)}")
             ordered = tuple(name for name in self.shape if name in axes)
             if ordered not in self._groups:
-                ranks = list(self._peers(ordered))
+                ranks = list(self.peers(ordered))
                 self._groups[ordered] = self.comm.subgroup(ranks, "+".join(ordered), self._serial)
             self._groups[axes] = self._groups[ordered]
         return self._groups[axes]
 
-    def _peers(self, axes: tuple[str, ...]) -> dict[int, Coords]:
+    def peers(self, axes: tuple[str, ...]) -> dict[int, Coords]:
         """The rank and coordinates of each member of `group(*axes)`."""
         return _peers(self.axes, self.position, axes)
 

@@ -16,11 +16,9 @@ Calling one takes four steps, which are those of `Op.apply`:
     4. Put on the tape exactly the values that the gradient functions name.
 """
 
-import contextlib
 import inspect
 import time
 from collections.abc import Callable, Sequence
-from contextvars import ContextVar
 from functools import partial
 from typing import Any, NamedTuple, TypeVar
 
@@ -31,24 +29,19 @@ from ref3d.errors import UsageError, UsageTypeError, check_choice
 from ref3d.kernels import column_sums
 from ref3d.sharding.geometry import Sharding
 from ref3d.sharding.labels import parse
-from ref3d.sharding.moves import route
 from ref3d.sharding.rules import UNKNOWN, Plan, Rule
-from ref3d.tensor.autograd import Edge, Node, Regathered, recording, setting
+from ref3d.tensor.autograd import Edge, Node, Regathered, recording
 from ref3d.tensor.context import Context as Context
+from ref3d.tensor.fitting import explicit as explicit
+from ref3d.tensor.fitting import fit
 from ref3d.tensor.mesh import Mesh
 from ref3d.tensor.recipe import GradientSpec, Kind, Recipe, recipe_for
 from ref3d.tensor.tensor import ParallelTensor
-from ref3d.tensor.tracing import trace_op
+from ref3d.tensor.tracing import explaining_messages, trace_op
 
 Function = TypeVar("Function", bound=Callable[..., Any])
 
-_explicit: ContextVar[bool] = ContextVar("explicit", default=False)
 _NUMBERS = frozenset({bool, int, float, complex, type(None)})  # operands that stay as they are
-
-
-def explicit() -> contextlib.AbstractContextManager[None]:
-    """Inside this block, an op whose operands would have to be sent somewhere raises instead."""
-    return setting(_explicit, True)
 
 
 class _GradientFunction(NamedTuple):
@@ -61,6 +54,9 @@ class Op:
 
     The kernel's positional parameters are the operands, and its keyword-only ones are options.
     It returns the local result, or that and a dict of extras for its gradient functions.
+
+    A last parameter `*parts` takes any number of operands, which the rule knows as parts0, parts1
+    and so on. They share one gradient function, which may ask for the `position` among them.
     """
 
     def __init__(
@@ -72,6 +68,7 @@ class Op:
         self._kernel = kernel
         self._rule = rule  # None if it depends on the call, as a sum's does on its dims
         self._operands = tuple(p.name for p in parameters if p.kind != p.KEYWORD_ONLY)
+        self._is_variadic = any(p.kind == p.VAR_POSITIONAL for p in parameters)
         self._defaults = {p.name: p.default for p in parameters if p.default is not p.empty}
         self._takes_context = any(p.name == "ctx" for p in parameters)
         self._gradients: dict[str, _GradientFunction] = {}
@@ -103,24 +100,29 @@ class Op:
     ) -> ParallelTensor:
         """Run under this rule, or under a finished plan."""
         # 1. Plan.
-        mesh, operands, kinds = self._on_one_mesh(operands)
+        names = self._spelled_out(len(operands)) if self._is_variadic else self._operands
+        mesh, operands, kinds = self._on_one_mesh(names, operands)
         try:
-            recipe = recipe_for(rule, self._operands, mesh.position, *kinds)
+            recipe = recipe_for(rule, names, mesh.position, *kinds)
         except UsageError as error:
             raise UsageError(f"{self.name}: {error}") from None
 
         # 2. Redistribute.
         if recipe.must_move:
-            operands = list(map(self._fit, self._operands, operands, recipe.plan.operands))
+            operands = list(map(partial(fit, self.name), names, operands, recipe.plan.operands))
 
         # 3. Run the kernel.
         needs_grad = bool(recipe.gradients) and recording.get()
-        context = Context(mesh, self._operands, recipe.plan, needs_grad)
+        context = Context(mesh, names, recipe.plan, needs_grad)
         if self._takes_context:
             options = options | {"ctx": context}
         began = time.time() if mesh.recorder else None
         arrays = [widen(x.local) if kind else x for x, kind in zip(operands, kinds)]
-        out, extras = self._run_kernel(arrays, options, recipe, mesh)
+        if began:
+            with explaining_messages(self.name, recipe.plan, mesh):
+                out, extras = self._run_kernel(arrays, options, recipe, mesh)
+        else:
+            out, extras = self._run_kernel(arrays, options, recipe, mesh)
         sharding = recipe.plan.result
         if out.shape != recipe.local_shape:
             sharding = self._complete(sharding, out.shape, mesh)
@@ -133,18 +135,26 @@ class Op:
             values = {**self._defaults, **options, **extras, "ctx": context}
             values["out"] = y.stand_in or out
             values.update(zip(self._operands, operands))
-            edges = [self._edge(spec, values) for spec in recipe.gradients]
+            if self._is_variadic:
+                values[self._operands[-1]] = list(operands[len(self._operands) - 1 :])
+            edges = [self._edge(spec, operands, values) for spec in recipe.gradients]
             is_weight = recipe.view_of is not None and edges[0].source.is_weight
             y.origin = Node(sharding, edges, is_weight)
 
         if began:
-            tensors = {name: x for name, x, kind in zip(self._operands, operands, kinds) if kind}
-            trace_op(self.name, began, tensors, y)
+            tensors = {name: x for name, x, kind in zip(names, operands, kinds) if kind}
+            trace_op(self.name, began, tensors, y, recipe.plan)
         return y
 
     # Forward
 
-    def _on_one_mesh(self, operands: Sequence[Any]) -> tuple[Mesh, Sequence[Any], list[Kind]]:
+    def _spelled_out(self, count: int) -> tuple[str, ...]:
+        *fixed, repeated = self._operands
+        return (*fixed, *(f"{repeated}{position}" for position in range(count - len(fixed))))
+
+    def _on_one_mesh(
+        self, names: tuple[str, ...], operands: Sequence[Any]
+    ) -> tuple[Mesh, Sequence[Any], list[Kind]]:
         """The mesh, the operands and their kinds. A plain array becomes a replicated tensor."""
         mesh = None
         has_arrays = False
@@ -159,9 +169,10 @@ class Op:
             if x.mesh is not mesh and not x.mesh.same_as(mesh):
                 raise UsageError(
                     f"{self.name} got tensors on two meshes, {mesh} and {x.mesh}; "
-                    "pass one mesh to both when you make them"
+                    "pass one mesh to both when you make them, or inside a local_map, "
+                    "pass both as its inputs"
                 )
-        if len(kinds) != len(self._operands) or mesh is None:
+        if len(kinds) != len(names) or mesh is None:
             raise UsageTypeError(
                 f"{self.name} takes the operands ({', '.join(self._operands)}), of which at least "
                 f"one is a ParallelTensor, not ({', '.join(type(x).__name__ for x in operands)})"
@@ -172,21 +183,7 @@ class Op:
             x if kind or type(x) in _NUMBERS else ParallelTensor.from_dense(x, mesh)
             for x, kind in zip(operands, kinds)
         ]
-        return self._on_one_mesh(converted)
-
-    def _fit(self, name: str, x: Any, needed: Sharding | None) -> Any:
-        if needed is None or x.sharding is needed:
-            return x
-        collectives = [move for move in route(x.sharding, needed) if move.communicates]
-        if collectives and _explicit.get():
-            before = x.sharding.by_axis()
-            change = {axis: p for axis, p in needed.by_axis().items() if p != before[axis]}
-            raise UsageError(
-                f"{self.name} would need a hidden {collectives[0].kind}, which explicit() forbids. "
-                f"Its operand {name}\n  is laid out as {x.sharding}\n  but must be    {needed}\n"
-                f"Call .redistribute({change}) on it first."
-            )
-        return x.moved_to(needed, f"{self.name} cannot work on its operand {name} as it lies")
+        return self._on_one_mesh(names, converted)
 
     def _run_kernel(
         self, arrays: list[Any], options: dict[str, Any], recipe: Recipe, mesh: Mesh
@@ -226,8 +223,11 @@ class Op:
 
     # Backward
 
-    def _edge(self, spec: GradientSpec, values: dict[str, Any]) -> Edge:
-        operand = self._operands[spec.operand]
+    def _edge(self, spec: GradientSpec, operands: Sequence[Any], values: dict[str, Any]) -> Edge:
+        last = len(self._operands) - 1
+        operand = self._operands[min(spec.operand, last)]
+        if self._is_variadic:
+            values["position"] = spec.operand - last
         if operand not in self._gradients:
             raise UsageError(
                 f"{self.name} has no gradient for its operand {operand}; "
@@ -242,7 +242,7 @@ class Op:
                 f"{', '.join(values)}, or an extra that the kernel returns"
             ) from None
         differentiate = partial(self._differentiate, function, spec)
-        return Edge(values[operand].origin, spec.sharding, differentiate, saved)
+        return Edge(operands[spec.operand].origin, spec.sharding, differentiate, saved)
 
     def _differentiate(
         self, function: Any, spec: GradientSpec, g: Array, saved: dict[str, Any]
@@ -300,15 +300,17 @@ def custom_op(
 
     `dims` names the operands' and the result's dims, as in "... m k, k n -> ... m n". The
     result's dims may be split across ranks, except those listed in `whole`. Other dims are kept
-    whole, unless the op is a sum over them (`summed`) or the kernel reduces across them itself,
-    with `ctx.comm` (`combined`). `linear` lists the operands that may stay Partial.
+    whole, unless the op is a sum over them (`summed`) or the kernel communicates across them
+    itself, with `ctx.comm` (`combined`). `linear` lists the operands that may stay Partial.
     """
     operands, result = parse(dims)
     absent = {label for labels in operands for label in labels} - {*result, "..."}
     for label in whole.split():
         check_choice("whole dim", label, sorted({*result, *absent}))
-    for label in (*summed.split(), *combined.split()):
-        check_choice("summed or combined dim", label, sorted(absent))
+    for label in summed.split():
+        check_choice("summed dim", label, sorted(absent))
+    for label in combined.split():
+        check_choice("combined dim", label, sorted({*result, *absent} - {"..."}))
 
     def decorate(kernel: Callable[..., Any]) -> Op:
         op = Op(kernel, Rule(dims, summed, combined, whole, linear))

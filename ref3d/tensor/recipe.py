@@ -30,7 +30,7 @@ class Recipe(NamedTuple):
     local_shape: Shape  # of the result
     half: np.dtype | None  # if all float operands have this 16-bit dtype
     gradients: tuple[GradientSpec, ...]
-    # Which operand, if the op is cheap arithmetic on a single tensor: a transpose, a cast, a
+    # Which operand, if the op is cheap, local arithmetic on one tensor: a transpose, a cast, a
     # multiple or a sum. Such a "view" of a weight is treated as the weight is.
     view_of: int | None
 
@@ -56,7 +56,8 @@ def recipe_for(rule: Rule | Plan, names: tuple[str, ...], position: Coords, *kin
 
     floats = list(set(filter(is_float, dtypes)))
     tensors = [index for index, kind in enumerate(kinds) if kind]
-    is_view = len(tensors) == 1 and (isinstance(rule, Plan) or bool(rule.linear))
+    is_linear = isinstance(rule, Plan) or bool(rule.linear)
+    is_view = len(tensors) == 1 and is_linear and not plan.combined_axes
     return Recipe(
         plan,
         must_move=plan.operands != shardings,

@@ -8,14 +8,14 @@ All ranks make the same calls, and every call speaks of the global tensor. Only 
     x.shape      (3,)       (3,)
     x.local      [1 2]      [3]
 
-This is PyTorch's DTensor, or a JAX array with its sharding. The arithmetic is in ops/.
+This is PyTorch's DTensor, or a JAX array with its sharding. Its operators and NumPy-like methods
+are listed in methods.py, and their arithmetic is in ops/.
 """
 
 from __future__ import annotations
 
-import operator
-from collections.abc import Callable, Iterator, Mapping, Sequence
-from typing import Any, TypeAlias
+from collections.abc import Mapping, Sequence
+from typing import Any
 
 import numpy as np
 
@@ -31,7 +31,7 @@ from ref3d.sharding.geometry import (
     sharding_of_shards,
 )
 from ref3d.sharding.moves import real_moves
-from ref3d.sharding.placements import Partial, Placement, Replicate, positive_dim
+from ref3d.sharding.placements import Partial, Placement, Replicate
 from ref3d.tensor.arguments import Placements, as_numbers, check_dtype, check_mesh, check_shape
 from ref3d.tensor.autograd import (
     Backward,
@@ -42,48 +42,12 @@ from ref3d.tensor.autograd import (
     recording,
     without_partial,
 )
-from ref3d.tensor.library import FUNCTIONS
 from ref3d.tensor.mesh import Mesh
+from ref3d.tensor.methods import _Methods
 from ref3d.tensor.redistribute import redistribute
 
-Dims: TypeAlias = int | Sequence[int] | None
-Operator: TypeAlias = "Callable[[ParallelTensor, Any], ParallelTensor]"
 
-
-def _operators(name: str) -> tuple[Operator, Operator, Operator]:
-    """The methods for `x + other`, `other + x` and `x += other`."""
-
-    def checked(other: Any) -> Any:
-        if other is None:
-            raise UsageTypeError("an operand is None; a grad is None until backward has reached it")
-        return other
-
-    def plain(x: ParallelTensor, other: Any) -> ParallelTensor:
-        return FUNCTIONS[name](x, checked(other))
-
-    def reflected(x: ParallelTensor, other: Any) -> ParallelTensor:
-        return FUNCTIONS[name](checked(other), x)
-
-    def augmented(x: ParallelTensor, other: Any) -> ParallelTensor:
-        """A weight changes in place, as in `w -= lr * w.grad`. Any other name is bound anew."""
-        if not x.is_parameter and not x._collects_gradients():
-            return plain(x, other)
-        if x.why_read_only:
-            raise UsageError(f"this weight is read-only, since {x.why_read_only}")
-        x._overwrite(plain(x, other))
-        return x
-
-    return plain, reflected, augmented
-
-
-def _comparison(how: Callable[[Any, Any], Any]) -> Any:
-    def compare(x: ParallelTensor, other: Any) -> Any:
-        return NotImplemented if other is None else FUNCTIONS["compare"](x, other, how=how)
-
-    return compare
-
-
-class ParallelTensor:
+class ParallelTensor(_Methods["ParallelTensor"]):
     """Make one with `from_dense`, `from_local` or `zeros`."""
 
     local: Array  # this rank's shard, copy or term
@@ -97,8 +61,6 @@ class ParallelTensor:
     stand_in: Regathered | None = None  # what a tape keeps, if it must not keep `local`
     is_parameter = False
     why_read_only = ""
-
-    __array_ufunc__ = None  # makes `array @ tensor` ours to answer
 
     def __init__(self, *args: Any, **kwargs: Any) -> None:
         raise UsageTypeError("make a ParallelTensor with from_dense, from_local or zeros")
@@ -156,7 +118,7 @@ class ParallelTensor:
         kinds = {axis: type(named.get(axis, Replicate())).__name__ for axis in axes}
         agreed = {"dtype": str(local.dtype), "placements": tuple(kinds.values())}
         shapes = mesh.group(*axes).share("from_local", local.shape, **agreed)
-        by_coords = dict(zip(mesh._peers(axes).values(), shapes))
+        by_coords = dict(zip(mesh.peers(axes).values(), shapes))
         sharding = sharding_of_shards(by_coords, mesh.axes, placements)
         return ParallelTensor.wrap(local, mesh, sharding)._made("from_local", name, requires_grad)
 
@@ -190,13 +152,6 @@ class ParallelTensor:
     @property
     def shape(self) -> Shape:
         return self.sharding.shape
-
-    @property
-    def ndim(self) -> int:
-        return len(self.shape)
-
-    def numel(self) -> int:
-        return self.sharding.numel()
 
     @property
     def placements(self) -> dict[str, Placement]:
@@ -266,9 +221,7 @@ class ParallelTensor:
         """Who holds what, with the numbers if they are few. All ranks call it together."""
         axes = _shared_axes(self.mesh, self.placements)
         values = self.mesh.group(*axes).share("draw", small_values(self.local, self.numel()))
-        return Drawing.of_tensor(
-            self.name, self.sharding, dict(zip(self.mesh._peers(axes), values))
-        )
+        return Drawing.of_tensor(self.name, self.sharding, dict(zip(self.mesh.peers(axes), values)))
 
     def _repr_html_(self) -> str:
         """As `draw`, but with this rank's numbers alone, since showing must not communicate."""
@@ -343,115 +296,18 @@ class ParallelTensor:
         detached.stand_in = self.stand_in
         return detached
 
-    def _overwrite(self, value: ParallelTensor) -> None:
+    def _become(self, value: ParallelTensor) -> ParallelTensor:
+        """`x += ...`. A weight changes in place, and any other name is bound to a new tensor."""
+        if not self.is_parameter and not self._collects_gradients():
+            return value
+        if self.why_read_only:
+            raise UsageError(f"this weight is read-only, since {self.why_read_only}")
         if recording.get() and value.requires_grad:
             raise UsageError("change a weight inside `with ref3d.no_grad():`, or write x = x + ...")
         if value.shape != self.shape:
             raise UsageError(f"cannot store shape {value.shape} in a weight of shape {self.shape}")
         self.local[...] = value.moved_to(self.sharding, "the result goes into the weight").local
-
-    # Arithmetic
-
-    def add(self, other: Any) -> ParallelTensor:
-        return self + other
-
-    __add__, __radd__, __iadd__ = _operators("add")
-    __sub__, __rsub__, __isub__ = _operators("subtract")
-    __mul__, __rmul__, __imul__ = _operators("multiply")
-    __truediv__, __rtruediv__, __itruediv__ = _operators("divide")
-    __pow__, __rpow__, __ipow__ = _operators("power")
-    __lt__ = _comparison(operator.lt)
-    __le__ = _comparison(operator.le)
-    __gt__ = _comparison(operator.gt)
-    __ge__ = _comparison(operator.ge)
-    __eq__ = _comparison(operator.eq)
-    __ne__ = _comparison(operator.ne)
-    __hash__ = object.__hash__
-
-    def __neg__(self) -> ParallelTensor:
-        return FUNCTIONS["negative"](self)
-
-    def matmul(self, other: Any) -> ParallelTensor:
-        """As `np.matmul`: a vector counts as one row on the left, and one column on the right."""
-        return FUNCTIONS["matmul"](self, other)
-
-    __matmul__ = matmul
-
-    def __rmatmul__(self, other: Any) -> ParallelTensor:
-        return ParallelTensor.from_dense(other, self.mesh).matmul(self)
-
-    def exp(self) -> ParallelTensor:
-        return FUNCTIONS["exp"](self)
-
-    def log(self) -> ParallelTensor:
-        return FUNCTIONS["log"](self)
-
-    def sqrt(self) -> ParallelTensor:
-        return FUNCTIONS["sqrt"](self)
-
-    def abs(self) -> ParallelTensor:
-        return FUNCTIONS["abs"](self)
-
-    __abs__ = abs
-
-    def relu(self) -> ParallelTensor:
-        return FUNCTIONS["relu"](self)
-
-    def tanh(self) -> ParallelTensor:
-        return FUNCTIONS["tanh"](self)
-
-    def astype(self, dtype: Any) -> ParallelTensor:
-        return self if dtype is self.dtype else FUNCTIONS["astype"](self, dtype)
-
-    # Reductions
-
-    def sum(self, dim: Dims = None, keepdims: bool = False) -> ParallelTensor:
-        return FUNCTIONS["sum"](self, dim, keepdims)
-
-    def mean(self, dim: Dims = None, keepdims: bool = False) -> ParallelTensor:
-        return FUNCTIONS["mean"](self, dim, keepdims)
-
-    def max(self, dim: Dims = None, keepdims: bool = False) -> ParallelTensor:
-        return FUNCTIONS["max"](self, dim, keepdims)
-
-    def argmax(self, dim: int | None = None, keepdims: bool = False) -> ParallelTensor:
-        return FUNCTIONS["argmax"](self, dim, keepdims)
-
-    def softmax(self, dim: int) -> ParallelTensor:
-        return FUNCTIONS["softmax"](self, dim)
-
-    # Views
-
-    def permute(self, *dims: Any) -> ParallelTensor:
-        return FUNCTIONS["permute_dims"](self, dims[0] if len(dims) == 1 else dims)
-
-    def transpose(self, a: int, b: int) -> ParallelTensor:
-        return FUNCTIONS["swapaxes"](self, a, b)
-
-    @property
-    def T(self) -> ParallelTensor:
-        return self.permute(range(self.ndim)[::-1])
-
-    def reshape(self, *shape: Any) -> ParallelTensor:
-        return FUNCTIONS["reshape"](self, shape[0] if len(shape) == 1 else shape)
-
-    def narrow(self, dim: int, start: int, length: int) -> ParallelTensor:
-        """`length` elements along `dim`, from `start` on. Nothing is sent."""
-        return FUNCTIONS["narrow"](self, dim, start, length)
-
-    def __getitem__(self, index: Any) -> ParallelTensor:
-        return FUNCTIONS["getitem"](self, index)
-
-    def __iter__(self) -> Iterator[ParallelTensor]:
-        return (self[row] for row in range(self.shape[positive_dim(0, self.ndim)]))
-
-    def __array__(self, *args: Any, **kwargs: Any) -> Any:
-        raise UsageTypeError(
-            "a ParallelTensor is spread over ranks, so it is no array or truth value by itself; "
-            "call to_dense() on every rank, or take this rank's .local"
-        )
-
-    __bool__ = __float__ = __array__
+        return self
 
 
 def _shared_axes(mesh: Mesh, placements: Mapping[str, Placement]) -> tuple[str, ...]:

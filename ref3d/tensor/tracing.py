@@ -1,18 +1,35 @@
 """Record an op in the trace, and have its gradients recorded when they run."""
 
+import contextlib
 import time
 import weakref
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from functools import partial
 from typing import Any
 
 from ref3d.arrays import Array
+from ref3d.sharding.rules import Plan
 from ref3d.tensor.autograd import without_partial
+from ref3d.tensor.mesh import Mesh
 from ref3d.tensor.tensor import ParallelTensor
 
 
+@contextlib.contextmanager
+def explaining_messages(name: str, plan: Plan, mesh: Mesh) -> Iterator[None]:
+    """A kernel's own messages get their reason, as a move does."""
+    recorder = mesh.recorder
+    assert recorder is not None
+    if plan.combined_axes:
+        axes = " and ".join(plan.combined_axes)
+        recorder.why = f"{name} works along a dim whose pieces are spread over {axes}"
+    try:
+        yield
+    finally:
+        recorder.why = ""
+
+
 def trace_op(
-    name: str, began: float, operands: Mapping[str, ParallelTensor], y: ParallelTensor
+    name: str, began: float, operands: Mapping[str, ParallelTensor], y: ParallelTensor, plan: Plan
 ) -> None:
     mesh = y.mesh
     recorder = mesh.recorder
@@ -26,7 +43,8 @@ def trace_op(
         function: Callable[..., Array], edge: Any, about: str, g: Array, saved: Any
     ) -> Array:
         began = time.time()
-        grad = function(g, saved)
+        with explaining_messages(f"the gradient of {name}", plan, mesh):
+            grad = function(g, saved)
         if recorder:
             given = mesh.describe("gradient of the result", g, incoming)
             found = mesh.describe(f"gradient of {about}", grad, edge().sharding)

@@ -36,6 +36,7 @@ class Recorder:
         self.events: list[Event] = []
         self.sources: dict[str, dict[int, str]] = {}
         self.cut = False
+        self.why = ""  # the reason for the messages that are being sent, if an op has given one
         self._rank, self._room = rank, MAX_BYTES // size
         self._scopes: list[int] = []
         self._memory: dict[str, int] = {}

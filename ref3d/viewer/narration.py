@@ -101,7 +101,8 @@ def sentence(step: Step, ranks: int) -> str:
             groups = "" if args["about"] == "world" else f", in their groups on {args['about']},"
             options = f" with {args['options']}" if args["options"] else ""
             subject = who if len(step.events) > 1 else f"The ranks ({who.lower()})"
-            return f"{subject}{groups} {CALLS.get(name, 'meet')}: {name}{options}{cost}"
+            why = f", because {args['why']}" if "why" in args else ""
+            return f"{subject}{groups} {CALLS.get(name, 'meet')}: {name}{options}{why}{cost}"
         case "action":
             what = f"{ACTIONS[name[0]]} of micro-batch {name[1:]} on stage {args['stage']}"
             return f"{each.capitalize()} computes {what}{_calls(step)}{cost}"

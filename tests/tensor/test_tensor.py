@@ -232,7 +232,7 @@ def twice(y):
         (lambda x: (setattr(x, "local", np.ones(1)), x.to_dense()), ValueError, "part is"),
         (lambda x: x[2], IndexError, "index 2 is out of range"),
         (lambda x: x[0, 0, 0], IndexError, "too many indices"),
-        (lambda x: x[[0]], TypeError, "not list"),
+        (lambda x: x[[0.5]], TypeError, "not float64"),
         (lambda x: x[::0], ValueError, "cannot be zero"),
         (lambda x: x.narrow(1, 2, 2), IndexError, "within its 3"),
         (lambda x: x.sum(2), IndexError, "use -2 to 1"),

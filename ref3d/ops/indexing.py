@@ -1,0 +1,190 @@
+"""`x[index]`, and the functions that are indexing by another name.
+
+An index is taken in two steps. First come the integers, slices and None, which are views. Then come
+the arrays, for which the indexed dims are brought to the front:
+
+    one plain vector    reordering.py    the dim stays sharded, and only what must move is sent
+    one mask            lookup.py        each rank keeps its own chosen elements
+    anything else       lookup.py        each rank looks up what it holds, and the result is Partial
+"""
+
+from numbers import Integral
+from typing import Any
+
+import numpy as np
+
+from ref3d.arrays import Shape, to_host
+from ref3d.errors import OutOfRangeError, UsageError, UsageTypeError, check_choice, whole_number
+from ref3d.ops.lookup import by_integers, by_mask
+from ref3d.ops.operands import along_one_dim, as_tensors
+from ref3d.ops.reordering import reorder
+from ref3d.ops.views import moveaxis, take_ranges
+from ref3d.tensor import ParallelTensor
+from ref3d.tensor.arguments import check_dims
+from ref3d.tensor.library import implements
+
+LOOKS_UP = (
+    "Nothing, if the indices are cut like the dims that they run beside. "
+    "Picking along a sharded dim gives a `Partial` result."
+)
+
+
+class IndexTypeError(UsageTypeError, IndexError):
+    """An index of a kind that there is none of. NumPy raises an IndexError for that."""
+
+
+@implements("x[index]", "See [indexing](#indexing).")
+def getitem(x: ParallelTensor, index: Any) -> ParallelTensor:
+    given = [_as_item(item) for item in (index if isinstance(index, tuple) else [index])]
+    items = _without_ellipsis(given, x.shape)
+    view, dims = _view(x, items)
+    arrays = [item for item in items if _is_array(item)]
+    if not arrays:
+        return view
+    picked = _by_arrays(moveaxis(view, dims, range(len(dims))), arrays)
+
+    # NumPy's rule: the dims that the arrays give take the place of those that they index, if the
+    # arrays stand side by side. Otherwise they stay in front. An integer counts as an array here.
+    places = [at for at, item in enumerate(given) if _is_array(item) or isinstance(item, int)]
+    if places[-1] - places[0] >= len(places):
+        return picked
+    new_dims = picked.ndim - (view.ndim - len(dims))
+    return moveaxis(picked, range(new_dims), range(dims[0], dims[0] + new_dims))
+
+
+def _as_item(item: Any) -> Any:
+    """An int, a slice, None or ...; or else an array or a tensor, of integers or of booleans."""
+    if item is None or item is ... or isinstance(item, slice):
+        return item
+    if isinstance(item, Integral) and not isinstance(item, bool):
+        return int(item)
+    if isinstance(item, list | tuple | range):
+        item = np.asarray(item, None if np.size(item) else np.intp)
+    elif hasattr(item, "dtype") and not isinstance(item, ParallelTensor):
+        item = to_host(item)
+    kind = item.dtype.kind if hasattr(item, "dtype") else ""
+    if kind in ("i", "u") or (kind == "b" and item.ndim):
+        return item
+    raise IndexTypeError(
+        "a tensor takes integers, slices, ..., None, and arrays of integers or booleans as "
+        f"indices, not {getattr(item, 'dtype', type(item).__name__)}"
+    )
+
+
+def _is_array(item: Any) -> bool:
+    return isinstance(item, np.ndarray | ParallelTensor)
+
+
+def _is_mask(item: Any) -> bool:
+    return _is_array(item) and item.dtype == bool
+
+
+def _without_ellipsis(items: list[Any], shape: Shape) -> list[Any]:
+    """With a full slice for each dim that the index does not mention."""
+    ellipses = [at for at, item in enumerate(items) if item is ...]
+    naming = [item for item in items if item is not None and item is not ...]
+    unnamed = len(shape) - sum(item.ndim if _is_mask(item) else 1 for item in naming)
+    if unnamed < 0 or len(ellipses) > 1:
+        raise OutOfRangeError(f"too many indices in {items!r:.200} for a tensor of shape {shape}")
+    at = ellipses[0] if ellipses else len(items)
+    return [*items[:at], *[slice(None)] * unnamed, *items[at + 1 :]]
+
+
+def _view(x: ParallelTensor, items: list[Any]) -> tuple[ParallelTensor, list[int]]:
+    """Apply all but the arrays. Also give the dims of the result that those are to index."""
+    picked: list[range] = []  # along each dim of x
+    shape: list[int] = []
+    left_to_arrays: list[int] = []
+    for item in items:
+        dim = len(picked)
+        if item is None:
+            shape.append(1)
+        elif _is_array(item):
+            lengths = x.shape[dim : dim + (item.ndim if _is_mask(item) else 1)]
+            if _is_mask(item) and item.shape != lengths:
+                raise OutOfRangeError(f"a mask of shape {item.shape} cannot index dims {lengths}")
+            left_to_arrays += range(len(shape), len(shape) + len(lengths))
+            picked += map(range, lengths)
+            shape += lengths
+        else:
+            picked.append(_range_of(item, dim, x.shape))
+            if isinstance(item, slice):
+                shape.append(len(picked[-1]))
+
+    if not left_to_arrays or picked != list(map(range, x.shape)):
+        x = take_ranges(x, tuple(picked))
+    return x if list(x.shape) == shape else x.reshape(shape), left_to_arrays
+
+
+def _range_of(item: int | slice, dim: int, shape: Shape) -> range:
+    try:
+        along = range(shape[dim])[item]
+    except IndexError:
+        raise _out_of_range(item, shape[dim]) from None
+    except (TypeError, ValueError) as error:
+        raise UsageError(f"cannot index with {item}: {error}") from None
+    return along if isinstance(along, range) else range(along, along + 1)
+
+
+def _by_arrays(x: ParallelTensor, arrays: list[Any]) -> ParallelTensor:
+    """`x[*arrays]`."""
+    if len(arrays) == 1 and _is_mask(arrays[0]):
+        return by_mask(*as_tensors(x, arrays[0]))
+    indices: list[Any] = []
+    for array in arrays:
+        indices += array.nonzero() if _is_mask(array) else [array]
+    indices = list(map(_checked, indices, x.shape))
+    if len(indices) == 1 and isinstance(indices[0], np.ndarray) and indices[0].ndim == 1:
+        return reorder("indexing", x, 0, indices[0])
+    return by_integers(x, indices)
+
+
+def _checked(index: Any, length: int) -> Any:
+    """Plain indices, counted from 0. A tensor's are checked by the ranks that hold them."""
+    if isinstance(index, ParallelTensor):
+        return index
+    stray = index[(index < -length) | (index >= length)]
+    if stray.size:
+        raise _out_of_range(stray[0], length)
+    index = index.astype(np.intp)
+    return np.where(index < 0, index + length, index)
+
+
+def _out_of_range(index: Any, length: int) -> OutOfRangeError:
+    return OutOfRangeError(f"index {index} is out of range for a dim of length {length}")
+
+
+@implements("take", "As `x[index]` along one dim")
+def take(
+    a: ParallelTensor, indices: Any, axis: int | None = None, *, mode: str = "raise"
+) -> ParallelTensor:
+    check_choice("mode", mode, ("raise", "wrap", "clip"))
+    a, dim = along_one_dim(a, axis)
+    indices = _as_item(indices)
+    if _is_mask(indices):
+        indices = indices.astype(np.intp)
+    if mode != "raise" and a.shape[dim]:
+        last = a.shape[dim] - 1
+        indices = indices % (last + 1) if mode == "wrap" else np.clip(indices, 0, last)
+    return a[*(slice(None),) * dim, indices].copy()
+
+
+@implements("take_along_axis", LOOKS_UP)
+def take_along_axis(arr: Any, indices: Any, axis: int | None = -1) -> ParallelTensor:
+    arr, _ = as_tensors(arr, indices)
+    arr, dim = along_one_dim(arr, axis)
+    indices = _as_item(indices)
+    if np.ndim(indices) != arr.ndim or _is_mask(indices):
+        raise UsageError(f"take_along_axis needs integer indices with {arr.ndim} dims, like arr")
+    index = list(np.indices(arr.shape, sparse=True))  # every dim is walked through, but for one
+    index[dim] = indices
+    return arr[*index]
+
+
+@implements("diagonal", LOOKS_UP)
+def diagonal(a: ParallelTensor, offset: int = 0, axis1: int = 0, axis2: int = 1) -> ParallelTensor:
+    matrices = moveaxis(a, check_dims((axis1, axis2), a.ndim), (-2, -1))
+    offset = whole_number("offset", offset)
+    corner = matrices[..., max(0, -offset) :, max(0, offset) :]
+    side = min(corner.shape[-2:])
+    return corner[..., :side, :side][..., np.arange(side), np.arange(side)]

@@ -1,0 +1,163 @@
+"""Indexing by a tensor, where a rank cannot know which elements the others will ask for.
+
+For `x[ids]`, a rank looks up those ids that fall in its own piece of x, and gives zeros for the
+rest. The result is the sum of these, and so is Partial. This is Megatron-LM's embedding:
+
+    ids                      3     0     2
+    rank 0, x[0] and x[1]    0     x[0]  0
+    rank 1, x[2] and x[3]    x[3]  0     x[2]
+
+For `x[mask]`, a rank keeps its own chosen rows. The ranks only tell each other how many those are.
+"""
+
+import math
+from functools import partial
+from typing import Any
+
+import numpy as np
+
+from ref3d.arrays import Array, namespace
+from ref3d.errors import OutOfRangeError, UsageError
+from ref3d.ops.operands import spell
+from ref3d.ops.views import broadcast_to
+from ref3d.sharding import rules
+from ref3d.sharding.geometry import shape_of
+from ref3d.sharding.rules import Plan, Rule
+from ref3d.tensor import ParallelTensor
+from ref3d.tensor.autograd import without_partial
+from ref3d.tensor.fitting import fit
+from ref3d.tensor.library import implements
+from ref3d.tensor.op import Context, Op
+
+# Integer indices
+
+# For each indexed dim of x: None if a tensor picks along it. If it is only walked through, as the
+# rows are in `x[np.arange(n), labels]`, the dim of the indices that it runs beside.
+Beside = tuple[int | None, ...]
+
+
+@partial(Op, name="indexing")
+def look_up(x: Array, *index: Array, beside: Beside, ndim: int, ctx: Context) -> Array:
+    """The first dims of `x` are indexed. The tensors of indices all have `ndim` dims."""
+    xp = namespace(x)
+    places, is_here = _local_places(list(index), beside, ndim, xp, ctx)
+    if x.size == 0:  # an empty shard has not even an element 0 to look up
+        return xp.zeros(is_here.shape + x.shape[len(beside) :], x.dtype)
+    return xp.where(_as_rows(is_here, x.ndim - len(beside)), x[places], xp.zeros((), x.dtype))
+
+
+@look_up.gradient("x")
+def _(g: Array, index: list[Array], beside: Beside, ndim: int, ctx: Context) -> Array:
+    xp = namespace(g)
+    places, is_here = _local_places(index, beside, ndim, xp, ctx)
+    grad = xp.zeros(shape_of(ctx.slices("x")), g.dtype)
+    if grad.size and g.size:
+        # `grad[places] += g` would count an element that was looked up twice only once.
+        xp.add.at(grad, places, xp.where(_as_rows(is_here, g.ndim - ndim), g, 0))
+    return grad
+
+
+def _local_places(
+    indices: list[Array], beside: Beside, ndim: int, xp: Any, ctx: Context
+) -> tuple[tuple[Array, ...], Array]:
+    """Where in this rank's shard each element is, and whether it is there at all. If not, at 0."""
+    remaining = iter(indices)
+    places = []
+    is_here = xp.ones((), bool)
+    for held, length, partner in zip(ctx.slices("x"), ctx.shape("x"), beside):
+        if partner is None:
+            index = next(remaining)
+            error = OutOfRangeError(f"an index is out of range for a dim of length {length}")
+            ctx.require(((-length <= index) & (index < length)).all(), error)
+            place = xp.where(index < 0, index + length, index) - held.start
+        else:
+            place = _as_rows(xp.arange(held.stop - held.start), ndim - 1 - partner)
+        is_mine = (place >= 0) & (place < held.stop - held.start)
+        places.append(xp.where(is_mine, place, 0))
+        is_here = is_here & is_mine
+    return tuple(places), is_here
+
+
+def _as_rows(x: Array, trailing: int) -> Array:
+    return x.reshape(x.shape + (1,) * trailing)
+
+
+def by_integers(x: ParallelTensor, indices: list[Any]) -> ParallelTensor:
+    """`x[*indices]`. Each is a tensor of integers, or a plain array of them from 0 up."""
+    try:
+        shape = np.broadcast_shapes(*(index.shape for index in indices))
+    except ValueError:
+        shapes = ", ".join(str(index.shape) for index in indices)
+        raise OutOfRangeError(f"index arrays of shapes {shapes} do not broadcast") from None
+
+    beside: list[int | None] = []
+    picking = []
+    for index, length in zip(indices, x.shape):
+        partner = _walks_beside(index, length, len(shape))
+        beside.append(None if partner in beside else partner)
+        if beside[-1] is None:
+            if not isinstance(index, ParallelTensor):
+                index = ParallelTensor.from_dense(index, x.mesh)
+            picking.append(broadcast_to(index.astype(np.intp), shape))
+
+    # A dim that is walked through shares its name with the indices' dim, and so may stay sharded.
+    indexed = [f"d{dim}" if each is None else f"i{each}" for dim, each in enumerate(beside)]
+    others = spell(range(len(indices), x.ndim))
+    of_index = spell(range(len(shape)), "i")
+    operands = [f"{' '.join(indexed)} {others}", *[of_index] * len(picking)]
+    picked = spell(dim for dim, each in enumerate(beside) if each is None)
+    rule = Rule(f"{', '.join(operands)} -> {of_index} {others}", summed=picked, linear="x")
+    return look_up.apply(rule, [x, *picking], {"beside": tuple(beside), "ndim": len(shape)})
+
+
+def _walks_beside(index: Any, length: int, ndim: int) -> int | None:
+    """If `index` is `arange(length)`, laid along one of the indices' `ndim` dims: which one."""
+    if isinstance(index, ParallelTensor) or length < 2 or length not in index.shape:
+        return None
+    if not np.array_equal(index.ravel(), np.arange(length)):
+        return None
+    return ndim - index.ndim + index.shape.index(length)
+
+
+# Masks
+
+
+@partial(Op, name="indexing")
+def select(x: Array, mask: Array) -> Array:
+    return x[mask]
+
+
+@select.gradient("x")
+def _(g: Array, mask: Array, ctx: Context) -> Array:
+    grad = namespace(g).zeros(shape_of(ctx.slices("x")), g.dtype)
+    grad[mask] = g
+    return grad
+
+
+def by_mask(x: ParallelTensor, mask: ParallelTensor) -> ParallelTensor:
+    """`x[mask]`, for a mask over the first dims of `x`."""
+    x = x.reshape(mask.size, *x.shape[mask.ndim :])
+    mask = mask.ravel()
+    dims = spell(range(x.ndim))
+    rule = Rule(f"{dims}, d0 -> {dims}", linear="x")
+    of_x, of_mask = rules.plan(rule, ("x", "mask"), (x.sharding, mask.sharding)).operands
+    assert of_x and of_mask
+    mask = fit("indexing", "mask", mask, of_mask)
+
+    [rows] = mask.slices
+    own = (rows.start, rows.stop, int(mask.local.sum()))
+    pieces = x.mesh.group(*of_mask.axes_cutting(0)).share("count_nonzero", own)
+    sizes = [count for _, _, count in sorted(pieces)]
+    return select.apply(Plan((of_x, of_mask), of_x.with_pieces(0, sizes)), [x, mask], {})
+
+
+@implements("nonzero", "How many each rank has. The indices stay on the rank that found them.")
+def nonzero(a: ParallelTensor) -> tuple[ParallelTensor, ...]:
+    if a.ndim == 0:
+        raise UsageError("a tensor of shape () has no indices; use np.nonzero(x.ravel())")
+    mask = a.astype(bool).ravel()
+    mask = fit("nonzero", "a", mask, without_partial(mask.sharding))
+    [held] = mask.slices
+    flat = by_mask(mask.with_local(a.mesh.xp.arange(held.start, held.stop)), mask)
+    strides = [max(1, math.prod(a.shape[dim + 1 :])) for dim in range(a.ndim)]
+    return tuple(flat // stride % max(1, length) for stride, length in zip(strides, a.shape))

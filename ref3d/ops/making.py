@@ -1,0 +1,60 @@
+"""Tensors that are made to lie like another, and what can be asked of one without its values."""
+
+from typing import Any
+
+import numpy as np
+
+from ref3d.ops.views import broadcast_to
+from ref3d.sharding.geometry import Sharding
+from ref3d.tensor import ParallelTensor
+from ref3d.tensor.arguments import check_dtype, check_shape
+from ref3d.tensor.autograd import without_partial
+from ref3d.tensor.library import implements
+
+MAKES = "Nothing. The result is cut like the tensor, or replicated if it has another `shape`."
+
+
+@implements("full_like", MAKES)
+def full_like(
+    a: ParallelTensor, fill_value: Any, dtype: Any = None, *, shape: Any = None
+) -> ParallelTensor:
+    dtype = a.dtype if dtype is None else check_dtype(dtype)
+    sharding = without_partial(a.sharding)
+    if shape is not None and check_shape(shape) != a.shape:
+        sharding = Sharding.of(check_shape(shape), a.mesh.axes, {})
+    if isinstance(fill_value, ParallelTensor) or np.ndim(fill_value):
+        if not isinstance(fill_value, ParallelTensor):
+            fill_value = ParallelTensor.from_dense(fill_value, a.mesh)
+        filled = broadcast_to(fill_value.astype(dtype), sharding.shape)
+        return filled.moved_to(sharding, "full_like's result lies like its model").copy()
+    value = np.array(fill_value).astype(dtype)[()]
+    local = a.mesh.xp.full(sharding.local_shape(a.mesh.position), value, dtype)
+    return ParallelTensor.wrap(local, a.mesh, sharding)
+
+
+# Copies of an "empty" tensor must agree too, so it has zeros.
+@implements("zeros_like empty_like", MAKES)
+def zeros_like(a: ParallelTensor, dtype: Any = None, *, shape: Any = None) -> ParallelTensor:
+    return full_like(a, 0, dtype, shape=shape)
+
+
+@implements("ones_like", MAKES)
+def ones_like(a: ParallelTensor, dtype: Any = None, *, shape: Any = None) -> ParallelTensor:
+    return full_like(a, 1, dtype, shape=shape)
+
+
+def _answer_from_shape_and_dtype(function: Any) -> None:
+    """Ask NumPy about an array of the same shape and dtype, which takes no memory."""
+
+    def blank(x: Any) -> Any:
+        is_tensor = isinstance(x, ParallelTensor)
+        return np.broadcast_to(np.zeros((), x.dtype), x.shape) if is_tensor else x
+
+    @implements(function.__name__, "Nothing. The answer is about the whole tensor.")
+    def answer(*args: Any, **options: Any) -> Any:
+        return function(*map(blank, args), **{name: blank(x) for name, x in options.items()})
+
+
+for _function in np.shape, np.ndim, np.size, np.result_type, np.can_cast, np.iscomplexobj:
+    _answer_from_shape_and_dtype(_function)
+_answer_from_shape_and_dtype(np.isrealobj)

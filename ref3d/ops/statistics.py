@@ -1,0 +1,159 @@
+"""Variances, norms and the like. None is an op: each is its formula, written on whole tensors."""
+
+from numbers import Real
+from typing import Any
+
+import numpy as np
+
+from ref3d.arrays import wide_dtype
+from ref3d.errors import UsageError
+from ref3d.ops.choosing import isclose
+from ref3d.ops.elementwise import square
+from ref3d.ops.operands import as_tensors
+from ref3d.ops.reductions import ALL_REDUCES, count_of
+from ref3d.tensor import ParallelTensor
+from ref3d.tensor.arguments import check_dims
+from ref3d.tensor.autograd import without_partial
+from ref3d.tensor.fitting import fit
+from ref3d.tensor.library import implements
+
+
+@implements(
+    "var", "Over a sharded dim, one all-reduce of the mean. The result itself is `Partial`."
+)
+def var(
+    a: Any,
+    axis: Any = None,
+    dtype: Any = None,
+    *,
+    ddof: float = 0,
+    keepdims: bool = False,
+    where: Any = True,
+    correction: float | None = None,
+) -> ParallelTensor:
+    variance = _variance(
+        a, axis, dtype, ddof if correction is None else correction, keepdims, where
+    )
+    return variance.astype(dtype or _result_dtype(a))
+
+
+@implements("std", "Over a sharded dim, two all-reduces of the result's size")
+def std(
+    a: Any,
+    axis: Any = None,
+    dtype: Any = None,
+    *,
+    ddof: float = 0,
+    keepdims: bool = False,
+    where: Any = True,
+    correction: float | None = None,
+) -> ParallelTensor:
+    variance = _variance(
+        a, axis, dtype, ddof if correction is None else correction, keepdims, where
+    )
+    return _root(_finished(variance, "std"), 2).astype(dtype or _result_dtype(a))
+
+
+def _variance(
+    a: ParallelTensor, axis: Any, dtype: Any, ddof: float, keepdims: bool, where: Any
+) -> ParallelTensor:
+    """In two passes. The mean of the squares less the square of the mean would cancel badly."""
+    a = _to_compute_with(a if dtype is None else a.astype(dtype), "var")
+    mean = _finished(a.mean(axis, keepdims=True, where=where), "var")
+    squares = _squared(a - mean).sum(axis, keepdims, where=where)
+    freedom = np.maximum(count_of(a, axis, keepdims, where) - ddof, 0)
+    return squares / freedom.astype(squares.dtype)
+
+
+@implements("linalg.norm", ALL_REDUCES)
+def norm(
+    x: ParallelTensor, ord: Any = None, axis: Any = None, keepdims: bool = False
+) -> ParallelTensor:
+    dims = check_dims(axis, x.ndim)
+    wide = _to_compute_with(x, "norm")
+    if ord is None and (axis is None or len(dims) in (1, 2)):
+        result = _vector_norm(wide, 2, dims)
+    elif len(dims) == 1 and isinstance(ord, Real):
+        result = _vector_norm(wide, float(ord), dims)
+    elif len(dims) == 2 and ord in ("fro", "f"):
+        result = _vector_norm(wide, 2, dims)
+    elif len(dims) == 2 and ord in (1, -1, np.inf, -np.inf):
+        # The largest or smallest sum of a column, for ±1, or of a row, for ±inf.
+        summed, compared = dims if ord in (1, -1) else dims[::-1]
+        sums = _vector_norm(wide, 1, (summed,))
+        result = _vector_norm(_finished(sums, "norm"), ord * np.inf, (compared,))
+    else:
+        raise UsageError(
+            f"a ParallelTensor has no norm of ord={ord!r} over {len(dims)} dims. A vector takes "
+            "any number, and a matrix 'fro', ±1 or ±inf; for singular values, use x.to_dense()"
+        )
+    return (result if keepdims else result.squeeze(dims)).astype(_result_dtype(x))
+
+
+@implements("linalg.vector_norm", ALL_REDUCES)
+def vector_norm(
+    x: ParallelTensor, *, axis: Any = None, keepdims: bool = False, ord: float = 2
+) -> ParallelTensor:
+    dims = check_dims(axis, x.ndim)
+    result = _vector_norm(_to_compute_with(x, "norm"), ord, dims)
+    return (result if keepdims else result.squeeze(dims)).astype(_result_dtype(x))
+
+
+def _vector_norm(x: ParallelTensor, p: float, dims: tuple[int, ...]) -> ParallelTensor:
+    if p == np.inf:
+        return abs(x).max(dims, keepdims=True, initial=0)
+    if p == -np.inf:
+        return abs(x).min(dims, keepdims=True)
+    if p == 0:
+        return (x != 0).sum(dims, keepdims=True)
+    if p == 1:
+        return abs(x).sum(dims, keepdims=True)
+    powers = _squared(x) if p == 2 else abs(x) ** p
+    return _root(_finished(powers.sum(dims, keepdims=True), "norm"), p)
+
+
+def _root(x: ParallelTensor, p: float) -> ParallelTensor:
+    """At 0 a root is infinitely steep. `relu` changes no value, and makes the gradient 0 there."""
+    return x.relu().sqrt() if p == 2 else x.relu() ** (1 / p)
+
+
+def _squared(x: ParallelTensor) -> ParallelTensor:
+    return square(abs(x) if x.dtype.kind == "c" else x)
+
+
+def _finished(x: ParallelTensor, name: str) -> ParallelTensor:
+    why = f"{name} goes on from a sum over a sharded dim, of which each rank has one term"
+    return x.moved_to(without_partial(x.sharding), why)
+
+
+def _to_compute_with(x: ParallelTensor, name: str) -> ParallelTensor:
+    """Whole numbers become float64, and 16-bit floats float32. A pending sum is taken once."""
+    x = fit(name, "x", x, without_partial(x.sharding))
+    return x.astype(np.float64 if x.dtype.kind in "biu" else wide_dtype(x.dtype))
+
+
+def _result_dtype(x: ParallelTensor) -> np.dtype:
+    return np.dtype(np.float64) if x.dtype.kind in "biu" else np.zeros((), x.dtype).real.dtype
+
+
+@implements("ptp", "Over a sharded dim, two all-reduces of the result's size")
+def ptp(a: ParallelTensor, axis: Any = None, *, keepdims: bool = False) -> ParallelTensor:
+    return a.max(axis, keepdims) - a.min(axis, keepdims)
+
+
+COMPARES = "One all-reduce of a boolean. The result is Python's `bool`."
+
+
+@implements("allclose", COMPARES)
+def allclose(
+    a: Any, b: Any, rtol: float = 1e-5, atol: float = 1e-8, equal_nan: bool = False
+) -> bool:
+    return bool(isclose(a, b, rtol, atol, equal_nan).all())
+
+
+@implements("array_equal", COMPARES)
+def array_equal(a1: Any, a2: Any, equal_nan: bool = False) -> bool:
+    a, b = as_tensors(a1, a2)
+    if a.shape != b.shape:
+        return False
+    return bool((((a == b) | ((a != a) & (b != b))) if equal_nan else a == b).all())
