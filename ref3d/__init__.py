@@ -31,6 +31,7 @@ from ref3d.sharding.placements import Partial, Replicate, Shard
 from ref3d.tensor import Mesh, ParallelTensor
 from ref3d.tensor.autograd import no_grad
 from ref3d.tensor.fitting import explicit
+from ref3d.tensor.local_map import local_map
 from ref3d.tensor.op import custom_op
 from ref3d.viewer import view
 
@@ -50,6 +51,7 @@ __all__ = [
     "custom_op",
     "explicit",
     "launch",
+    "local_map",
     "namespace",
     "nn",
     "no_grad",

@@ -64,7 +64,8 @@ def holds_for_any_size(forward):
     @given(tp=st.integers(1, 3), spare=st.integers(0, 4))
     def test(tp, spare):
         x = Sharded.random((1, tp + spare), COLUMNS, mesh={"tp": tp})
-        assert_matches_dense(by_hand(forward, COLUMNS), x, reference=dense_rms_norm, device="cpu")
+        subject = by_hand(forward, COLUMNS)  # with no backward, so there are no gradients to check
+        assert_matches_dense(subject, x, reference=dense_rms_norm, gradients=False, device="cpu")
 
     test()
 

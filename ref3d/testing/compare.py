@@ -54,6 +54,12 @@ class Tolerance(NamedTuple):
 EXACT = Tolerance(0, 0)
 
 
+def epsilon(dtype: np.dtype) -> float:
+    if dtype.type.__name__ == "bfloat16":
+        return 2.0**-7
+    return float(np.finfo(dtype).eps) if dtype.kind in "fc" else 0.0
+
+
 class Block(NamedTuple):
     """One copy of one shard. It comes from several ranks if they hold the terms of a sum."""
 

@@ -8,6 +8,7 @@ result about as far, the difference is rounding.
 
 import contextlib
 import math
+import warnings
 from collections import defaultdict
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
@@ -26,7 +27,16 @@ from ref3d.errors import UsageError, UsageTypeError, check_number, whole_number
 from ref3d.sharding.geometry import Sharding, all_coords, sharding_of_shards
 from ref3d.sharding.placements import Partial
 from ref3d.tensor import Mesh
-from ref3d.testing.compare import DifferenceError, Held, Tolerance, compare, distance, largest
+from ref3d.testing.claims import Claims, collecting_claims, false_claim
+from ref3d.testing.compare import (
+    DifferenceError,
+    Held,
+    Tolerance,
+    compare,
+    distance,
+    epsilon,
+    largest,
+)
 from ref3d.testing.sharded import Sharded, spell
 from ref3d.testing.subjects import (
     ByHand,
@@ -37,6 +47,11 @@ from ref3d.testing.subjects import (
     by_name,
     cotangent,
     source,
+)
+
+NO_BACKWARD = (
+    "the outputs match, but no gradient was checked, since by_hand was given no backward; "
+    "pass backward=, or use ref3d.local_map, which derives it, or pass gradients=False"
 )
 
 
@@ -74,9 +89,10 @@ def assert_matches_dense(
         check_number("terms", terms, 1)
     case = Case(subject, named, meshes[0], gradients)
     size = math.prod(whole_number(f"axis {axis}", n, 1) for axis, n in case.axes.items())
-    outcomes = launch(case.on_rank, size, backend=backend, device=device, order_seed=order_seed)
+    ranks = launch(case.on_rank, size, backend=backend, device=device, order_seed=order_seed)
+    outcomes, claims = map(list, zip(*ranks))
     try:
-        Judge(case, reference, terms).judge(outcomes)
+        Judge(case, reference, terms).judge(outcomes, claims)
     except DifferenceError as error:
         options: dict[str, Any] = {
             "mesh": dict(case.axes),
@@ -88,6 +104,8 @@ def assert_matches_dense(
         options |= {} if gradients else {"gradients": False}
         error.message += "\n\nTo reproduce it:\n\n" + _snippet(subject, inputs, reference, options)
         raise error.with_traceback(None) from None
+    if gradients and case.floats and isinstance(subject, ByHand) and subject.backward is None:
+        warnings.warn(NO_BACKWARD, stacklevel=2)
 
 
 @dataclass(frozen=True)
@@ -97,8 +115,9 @@ class Case:
     axes: Mapping[str, int]
     gradients: bool
 
-    def on_rank(self, comm: Communicator) -> Outcome:
-        return self._run(Mesh.unchecked(comm, self.axes), self.inputs)
+    def on_rank(self, comm: Communicator) -> tuple[Outcome, Claims]:
+        with collecting_claims() as claims:
+            return self._run(Mesh.unchecked(comm, self.axes), self.inputs), claims
 
     def dense(self, jitter_seed: int | None = None) -> dict[str, np.ndarray]:
         jitter = None if jitter_seed is None else partial(_jitter, default_rng(jitter_seed))
@@ -131,12 +150,6 @@ class Case:
         return self.subject.run(mesh, tensors, self.gradients, jitter)
 
 
-def epsilon(dtype: np.dtype) -> float:
-    if dtype.type.__name__ == "bfloat16":
-        return 2.0**-7
-    return float(np.finfo(dtype).eps) if dtype.kind in "fc" else 0.0
-
-
 def _rtol(dtype: np.dtype, terms: int) -> float:
     stored = epsilon(dtype) * is_half(dtype)  # 16-bit values are summed in float32
     return 4 * (stored + epsilon(wide_dtype(dtype)) * math.sqrt(terms))
@@ -153,7 +166,7 @@ class Judge:
     reference: Callable[..., Any] | None
     terms: int | None
 
-    def judge(self, outcomes: list[Outcome]) -> None:
+    def judge(self, outcomes: list[Outcome], claims: list[Claims]) -> None:
         first = outcomes[0]
         expected = self.case.dense() if first.gradients or not self.reference else {}
         if self.reference:
@@ -165,6 +178,8 @@ class Judge:
         terms = self.terms or max([1, *(size for size, _ in operands)])
         # Not the dtypes of the results under test: a fault must not widen its own tolerance.
         dtypes = {dtype for _, dtype in operands} | {right.dtype for right in expected.values()}
+        if error := false_claim(claims):
+            raise error
         held = {}
         for name, right in expected.items():
             held[name] = self._assemble(name, [(o.outputs | o.gradients)[name] for o in outcomes])

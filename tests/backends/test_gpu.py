@@ -1,6 +1,8 @@
 """The GPU backends. A test that takes `gpus` runs on the stand-in, and with `-m gpu` for real."""
 
 import json
+import math
+import random
 import sys
 from dataclasses import replace
 
@@ -8,6 +10,8 @@ import numpy as np
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
+from local_matmuls import MATMULS
+from numpy_steps import STEPS, Choices
 from support import TINY, check_gpt, examples, python, saved_model, token_batches
 
 import ref3d
@@ -70,6 +74,32 @@ def test_every_op_runs_on_the_device(gpus, placement):
     x = Sharded.random((5, 4), {"tp": placement})
     y = Sharded.random((5, 4), {"dp": Shard(1), "tp": Shard(1)}, seed=1)
     assert_matches_dense(everything, x, y, mesh={"dp": 2, "tp": 2}, **where(gpus, 4))
+
+
+@pytest.mark.parametrize("placement", [Shard(0, (0, 4)), Shard(1), Partial()])
+def test_every_numpy_function_runs_on_the_device(gpus, placement):
+    def everything(x, pool):
+        """Each step once. Its further inputs are the first elements of `pool`."""
+
+        def other(shape):
+            return pool[: math.prod(shape)].reshape(shape)
+
+        seeds = random.Random(repr(placement))
+        return [step(Choices(seeds.random(), other), x) for step in STEPS.values()]
+
+    x = Sharded.random((4, 3), {"tp": placement})
+    pool = Sharded.random((64,), {"tp": Shard(0, (5, 59))})
+    assert_matches_dense(
+        everything, x, pool, mesh={"tp": 2}, reference=everything, **where(gpus, 2)
+    )
+
+
+def test_local_maps_collectives_run_on_the_device(gpus):
+    def everything(x, w):
+        return [matmul(x, w) for matmul in MATMULS] + [x.mesh.xp.ones((1, 5)) @ x]
+
+    x, w = Sharded.random((5, 4), {"tp": Shard(0)}), Sharded.random((4, 3))
+    assert_matches_dense(everything, x, w, mesh={"dp": 1, "tp": 3}, **where(gpus, 3))
 
 
 @pytest.mark.parametrize("dtype", ["float32", "bfloat16", "float16"])

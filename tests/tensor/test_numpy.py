@@ -59,7 +59,8 @@ def test_many_more_programs(data, steps):
     check_program(data, steps)
 
 
-@examples(4)
+@pytest.mark.slow
+@examples(8)
 @given(st.data(), PROGRAMS)
 def test_programs_on_real_processes(data, steps):
     check_program(data, steps, backend="shm")

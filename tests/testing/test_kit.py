@@ -43,14 +43,15 @@ def forgets_the_sum(comm, x, w):
 def test_right_code_by_hand_passes_with_its_gradients(backend):
     subject = by_hand(row_parallel, backward=row_parallel_backward)
     assert_matches_dense(subject, X, W, mesh={"tp": 4}, reference=np.matmul, backend=backend)
-    assert_matches_dense(by_hand(forgets_the_sum, {"tp": Partial()}), X, W, mesh={"tp": 4})
+    with pytest.warns(UserWarning, match="no gradient was checked"):
+        assert_matches_dense(by_hand(forgets_the_sum, {"tp": Partial()}), X, W, mesh={"tp": 4})
 
 
 def test_code_by_hand_can_ask_for_the_mesh():
     def forward(comm, x, w, *, mesh):
         return mesh.group("tp").all_reduce(x @ w)
 
-    assert_matches_dense(by_hand(forward), X, W, mesh={"dp": 2, "tp": 2})
+    assert_matches_dense(by_hand(forward), X, W, mesh={"dp": 2, "tp": 2}, gradients=False)
 
 
 def test_replicas_that_disagree_are_recognised_with_their_likely_cause():
@@ -142,7 +143,7 @@ def test_the_tolerance_follows_the_length_of_the_sums():
         return comm.all_reduce(x.cumsum()[-1])
 
     long = Sharded(np.random.default_rng(0).random(1_000_000, np.float32), ROWS)
-    assert_matches_dense(by_hand(running_total), long, mesh={"tp": 7})
+    assert_matches_dense(by_hand(running_total), long, mesh={"tp": 7}, gradients=False)
     assert difference(by_hand(running_total), long, mesh={"tp": 7}, terms=1)
 
 
@@ -192,14 +193,12 @@ def test_a_failure_shrinks_to_the_smallest_mesh_and_shape():
     @settings(max_examples=300)
     @given(strategies.sharded_arrays(strategies.shapes(1, 3)))
     def abs_of_terms(x):
-        assert_matches_dense(by_hand(lambda comm, x: abs(x), x.placements), x)
+        assert_matches_dense(by_hand(lambda comm, x: abs(x), x.placements), x, gradients=False)
 
     with pytest.raises(DifferenceError) as caught:
         abs_of_terms()
-    assert (
-        "Sharded.random((1,), {'dp': Replicate(), 'tp': Partial()}, mesh={'dp': 1, 'tp': 2}"
-        in str(caught.value)
-    )
+    one_element_on_two_ranks = r"random\(\(1,\), .*Partial.* mesh=.'dp': (1, 'tp': 2|2, 'tp': 1)"
+    assert caught.match(one_element_on_two_ranks)
 
 
 def test_strategies_reach_uneven_empty_and_nested_shards_and_full_3d():

@@ -128,6 +128,11 @@ def _compare(function):
     for tp in (2, 3):
         subject = by_hand(counted, case.output)
         assert_matches_dense(
-            subject, *case.inputs, mesh={"tp": tp}, reference=case.reference, device="cpu"
+            subject,
+            *case.inputs,
+            mesh={"tp": tp},
+            reference=case.reference,
+            gradients=False,
+            device="cpu",
         )
     return max(sent)

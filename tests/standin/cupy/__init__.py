@@ -156,6 +156,9 @@ class ndarray:
     def min(self, axis=None, *, keepdims=False):
         return _new(_operand(self).min(axis, keepdims=keepdims))
 
+    def prod(self, axis=None):
+        return _new(_operand(self).prod(axis))
+
     def all(self, axis=None):
         return _new(_operand(self).all(axis))
 
@@ -202,10 +205,8 @@ def _add_operators(name):
     function = getattr(operator, f"__{name}__")
 
     def run(a, b, out=None):
-        foreign = (
-            getattr(x, "__array_ufunc__", 1) is None for x in (a, b) if type(x) is not ndarray
-        )
-        if any(foreign):
+        ours = ndarray, np.ndarray
+        if any(hasattr(x, "__array_ufunc__") and not isinstance(x, ours) for x in (a, b)):
             return NotImplemented
         return _result(function(_operand(a), _operand(b)), out)
 
@@ -232,9 +233,16 @@ class ufunc:
         self._function.at(a._memory.write(a._values), a._index(indices), _operand(b))
 
 
-add, subtract, multiply, divide = map(ufunc, (np.add, np.subtract, np.multiply, np.divide))
-maximum, minimum, sign, sqrt = map(ufunc, (np.maximum, np.minimum, np.sign, np.sqrt))
-exp, log, cos, tanh = map(ufunc, (np.exp, np.log, np.cos, np.tanh))
+_UFUNCS = """
+add subtract multiply divide negative positive conjugate reciprocal absolute fabs copysign power
+float_power square sqrt cbrt exp exp2 expm1 log log2 log10 log1p logaddexp logaddexp2 hypot sin cos
+tan arcsin arccos arctan arctan2 sinh cosh tanh arcsinh arccosh arctanh deg2rad radians rad2deg
+degrees sign floor ceil trunc rint heaviside floor_divide remainder fmod isnan isinf isfinite
+signbit logical_not invert equal not_equal less less_equal greater greater_equal logical_and
+logical_or logical_xor bitwise_and bitwise_or bitwise_xor left_shift right_shift gcd lcm maximum
+minimum fmax fmin
+"""
+globals().update({name: ufunc(getattr(np, name)) for name in _UFUNCS.split()})
 
 
 def matmul(x1, x2, /, out=None):
@@ -291,8 +299,36 @@ def tril(m, k=0):
     return _new(np.tril(_operand(m), k))
 
 
-def einsum(*operands):
-    return _new(np.einsum(*map(_operand, operands)))
+def einsum(*operands, **kwargs):
+    return _new(np.einsum(*map(_operand, operands), **kwargs))
+
+
+def round(a, decimals=0):
+    return _new(np.round(_operand(a), decimals))
+
+
+def isclose(a, b, rtol=1e-5, atol=1e-8, equal_nan=False):
+    return _new(np.isclose(_operand(a), _operand(b), rtol, atol, equal_nan))
+
+
+def cumsum(a, axis=None):
+    return _new(np.cumsum(_operand(a), axis))
+
+
+def argsort(a, axis=-1, kind=None):
+    return _new(np.argsort(_operand(a), axis, kind="stable"))
+
+
+def take_along_axis(a, indices, axis):
+    return _new(np.take_along_axis(_operand(a), _operand(indices), axis))
+
+
+def bincount(x, weights=None, minlength=None):
+    return _new(np.bincount(_operand(x), _operand(weights), minlength or 0))
+
+
+def flip(a, axis=None):
+    return a._view(np.flip(a._values, axis))
 
 
 def concatenate(tup, axis=0, *, dtype=None):
