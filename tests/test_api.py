@@ -16,7 +16,7 @@ SECTIONS = {title: text for title, text in zip(PARTS[::2], PARTS[1::2]) if title
 INTERNAL = {
     "Communicator": "collectives_made irecv_with_note isend_with_note share subgroup "
     "with_algorithm",
-    "Mesh": "describe same_as to_device to_host unchecked",
+    "Mesh": "describe peers same_as to_device to_host unchecked",
     "ParallelTensor": "gathered_briefly is_parameter moved_to stand_in why_read_only with_local "
     "wrap",
     "Parameter": "is_parameter",
@@ -49,7 +49,8 @@ def surface(package):
         fields = dataclasses.fields(value) if dataclasses.is_dataclass(value) else ()
         skipped = {"forward", *(field.name for field in fields), *getattr(value, "_fields", ())}
         skipped.update(INTERNAL.get(name, "").split())
-        ours = [c for c in getattr(value, "__mro__", ()) if c is value or c.__name__[0] == "_"]
+        is_class = inspect.isclass(value)
+        ours = [value, *(c for c in value.__bases__ if c.__name__[0] == "_")] if is_class else []
         for member in (member for each in ours for member in vars(each)):
             if not member.startswith("_") and member not in skipped:
                 yield "." + spelled(member, getattr(value, member))

@@ -31,3 +31,16 @@ def test_the_classifier_example_learns_in_3d():
     result = python(ROOT / "examples" / "classifier.py")
     assert "trains like the dense model" in result.stdout, result.stderr
     assert float(re.search(r"new points: (.*)%", result.stdout)[1]) > 95
+
+
+def test_the_plain_numpy_example_runs_sharded_as_it_is():
+    result = python(ROOT / "examples" / "plain_numpy.py")
+    assert "match NumPy and finite differences" in result.stdout, result.stderr
+    sharded, dense = re.search(r"loss (.*) sharded, (.*) on plain arrays", result.stdout).groups()
+    assert sharded == dense
+
+
+def test_the_overlapped_matmul_example_sends_what_an_all_gather_would():
+    result = python(ROOT / "examples" / "overlapped_matmul.py")
+    assert "match x @ w" in result.stdout, result.stderr
+    assert re.findall(r"(\d+) bytes", result.stdout) == [str(3 * 128 * 256 * 8)] * 2

@@ -130,6 +130,10 @@ def _strategies(
 
 
 def _cost(strategy: _Strategy, operands: list[_Operand], axis: int) -> float:
+    lies = [each.sharding.placements[axis] for each in operands if each.sharding]
+    if strategy.partial and any(isinstance(placement, Shard) for placement in lies):
+        # This would gather a shard only to put off a sum, which must be taken in the end anyway.
+        return math.inf
     return sum(_cost_of_move(each.sharding, axis, strategy.needs(each)) for each in operands)
 
 

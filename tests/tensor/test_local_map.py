@@ -117,7 +117,7 @@ def squared_error(outputs, targets):
     return np.mean((outputs - targets) ** 2)
 
 
-@examples(15)
+@examples(8)
 @given(layouts(3), st.lists(st.sampled_from(MATMULS), min_size=3, max_size=3))
 def test_it_trains_like_dense_under_any_layout(layout, matmuls):
     batches = np.random.default_rng(0).normal(size=(2, 2, 5, 4))

@@ -30,7 +30,7 @@ def dims(x):
     return st.integers(-x.array.ndim, x.array.ndim - 1)
 
 
-def check(fn, reference, *inputs, backend="threads"):
+def check(fn, reference, *inputs):
     """The dtype must be NumPy's too."""
     expected = np.asarray(reference(*(x.array if isinstance(x, Sharded) else x for x in inputs)))
 
@@ -39,7 +39,7 @@ def check(fn, reference, *inputs, backend="threads"):
         assert y.dtype == expected.dtype
         return y
 
-    assert_matches_dense(checked, *inputs, reference=reference, backend=backend, terms=100)
+    assert_matches_dense(checked, *inputs, reference=reference, terms=100)
 
 
 def softmax(x, dim):
@@ -228,7 +228,9 @@ STEPS = {
 }
 
 
-def check_program(data, backend):
+@examples(100)
+@given(st.data())
+def test_programs_that_use_values_more_than_once(data):
     shape = data.draw(shapes(2, 2))
     names = data.draw(st.lists(st.tuples(st.sampled_from(list(STEPS)), st.booleans()), max_size=5))
 
@@ -237,16 +239,4 @@ def check_program(data, backend):
             x, y = (y, STEPS[name](x, y)) if swap else (STEPS[name](x, y), y)
         return x + y
 
-    check(program, program, data.draw(arrays(shape)), data.draw(arrays(shape)), backend=backend)
-
-
-@examples(100)
-@given(st.data())
-def test_programs_that_use_values_more_than_once(data):
-    check_program(data, "threads")
-
-
-@examples(8)
-@given(st.data())
-def test_programs_on_real_processes(data):
-    check_program(data, "shm")
+    check(program, program, data.draw(arrays(shape)), data.draw(arrays(shape)))

@@ -1,12 +1,13 @@
 """The checks can fail. Each fault here has struck a real system of this kind.
 
-Each is a small wrong function, put in place of a right one. The same two general checks, which
+Each is a small wrong function, put in place of a right one. The same few general checks, which
 know nothing of them, must notice every one.
 """
 
 from dataclasses import replace
 from types import SimpleNamespace
 
+import local_matmuls
 import numpy as np
 import pytest
 from support import TINY, check_gpt
@@ -14,9 +15,11 @@ from support import TINY, check_gpt
 from ref3d import ParallelTensor, Partial, Replicate, Shard, nn
 from ref3d.comm import link
 from ref3d.nn import loss
-from ref3d.ops import elementwise, reductions
+from ref3d.ops import along, elementwise, reductions
 from ref3d.pipeline.stage import Stage
-from ref3d.tensor import tensor
+from ref3d.tensor import local_map, tensor
+from ref3d.tensor.context import Context
+from ref3d.tensor.library import FUNCTIONS
 from ref3d.tensor.random import Field
 from ref3d.testing import DifferenceError, Sharded, assert_matches_dense
 from ref3d.training import SGD, Layout, Trainer, gradients, trainer
@@ -37,6 +40,21 @@ def check_tensors():
 
     for placement in (Replicate(), Shard(0), Shard(1), Partial()):
         assert_matches_dense(program, Sharded.random((5, 4), {"tp": placement}), mesh={"tp": 2})
+
+
+def check_numpy():
+    """A few steps of the property of tests/tensor/test_numpy.py, on a sharded dim."""
+
+    def program(x):
+        return np.cumsum(x, 0), np.tril(x), x[[4, 4, 0]], np.arctan(x), np.min(x * x, 0)
+
+    x = Sharded.random((5, 4), {"tp": Shard(0, (2, 0, 3))})
+    assert_matches_dense(program, x, mesh={"tp": 3}, reference=program)
+
+
+def check_local_map():
+    x, w = Sharded.random((5, 4)), Sharded.random((4, 3))
+    assert_matches_dense(local_matmuls.row_parallel, x, w, mesh={"tp": 2})
 
 
 FAULTS = {}
@@ -72,6 +90,31 @@ def global_shape_guessed_from_the_first_shard(right, shapes, axes, placements):
 @fault(check_tensors, elementwise.absolute, "apply")
 def a_pending_sum_treated_as_a_value(right, rule, operands, options):
     return right(rule._replace(linear="x"), operands, options)
+
+
+@fault(check_numpy, along, "_total_of")
+def a_running_sum_starts_again_on_each_rank(right, wanted, *rest):
+    return right([False] * len(wanted), *rest)
+
+
+@fault(check_numpy, Context, "slices")
+def a_triangle_is_cut_by_local_rows(right, ctx, operand):
+    return tuple(slice(0, piece.stop - piece.start) for piece in right(ctx, operand))
+
+
+@fault(check_numpy, reductions, "_never_wins")
+def an_empty_shard_counts_as_zero(right, dtype, pick):
+    return 0
+
+
+@fault(check_numpy, FUNCTIONS["arctan"], "_differentiate")
+def a_slope_is_wrong_under_every_layout_alike(right, *args):
+    return right(*args) * 1.01
+
+
+@fault(check_local_map, local_map, "_leave")
+def a_replicated_outputs_gradient_enters_on_every_rank(right, y, sharding, mesh, axes, region):
+    return right(y, sharding, mesh, (), region)
 
 
 @fault(check_tensors, link, "_bytes")
@@ -195,7 +238,7 @@ def recomputation_draws_a_new_mask(right, stage, run, microbatch, *rest):
     return right(stage, run, replace(microbatch, key=99), *rest)
 
 
-@pytest.mark.parametrize("check", [check_tensors, check_training])
+@pytest.mark.parametrize("check", [check_tensors, check_numpy, check_local_map, check_training])
 def test_with_no_fault_the_checks_pass(check):
     assert check() is None
 

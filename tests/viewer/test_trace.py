@@ -35,7 +35,7 @@ def test_it_records_ops_reasons_values_and_source_lines(tmp_path, backend):
     events = {(e.get("cat"), e["name"]): e["args"] for e in trace["traceEvents"] if e["pid"] == 1}
     product, move = events["op", "matmul"]["result"], events["move", "all_reduce"]
     assert (product["placements"], product["values"]) == (["Partial"], ["3"])
-    assert move["why"] == "relu cannot work on its operand x as it lies"
+    assert move["why"] == "relu needs the value of its operand x, and not just one term of it"
     assert move["result"]["values"] == ["6"]
     assert events["gradient", "matmul"]["result"]["values"] == ["3"]
     assert events["message", "send"]["sent"] == {"0": 8}

@@ -172,7 +172,12 @@ class ndarray:
         return _new(~_operand(self))
 
     def __matmul__(self, other):
-        return matmul(self, other)
+        return NotImplemented if _is_foreign(other) else matmul(self, other)
+
+
+def _is_foreign(x):
+    """As in CuPy, an operand of another array library gets to answer for itself."""
+    return hasattr(x, "__array_ufunc__") and not isinstance(x, ndarray | np.ndarray)
 
 
 def _operand(x):
@@ -205,8 +210,7 @@ def _add_operators(name):
     function = getattr(operator, f"__{name}__")
 
     def run(a, b, out=None):
-        ours = ndarray, np.ndarray
-        if any(hasattr(x, "__array_ufunc__") and not isinstance(x, ours) for x in (a, b)):
+        if _is_foreign(a) or _is_foreign(b):
             return NotImplemented
         return _result(function(_operand(a), _operand(b)), out)
 
