@@ -126,6 +126,7 @@ class Embedding(nn.Module):
             self.positions = nn.Parameter.normal(
                 shape, mesh, seed=(seed, "positions"), std=STD, dtype=config.dtype
             )
+            self.positions.matrices = None  # a table of vectors, and no hidden layer
         self.dropout = nn.Dropout(config.dropout)
 
     def forward(self, ids: Any, cache: KVCache | None = None) -> ParallelTensor:
@@ -213,6 +214,7 @@ class Head(nn.Module):
                 std=STD,
                 dtype=config.dtype,
             )
+            self.table.matrices = None  # as for the token table
 
     def forward(self, x: ParallelTensor, cache: KVCache | None = None) -> ParallelTensor:
         """With a cache, only each sequence's last token gets logits: [sequences vocab/tp]."""

@@ -72,6 +72,7 @@ class CausalSelfAttention(Module):
             requires_grad=requires_grad,
             axis=axis,
         )
+        self.qkv.weight.matrices = f"out {group}+1+1 out in"  # the queries', keys' and values'
         self.out = RowParallelLinear(
             mesh,
             (kv_heads, group * head_dim),

@@ -50,6 +50,7 @@ class VocabParallelEmbedding(Module):
             dtype=dtype,
             requires_grad=requires_grad,
         )
+        self.weight.matrices = None  # a table of vectors, and no hidden layer
 
     def forward(self, ids: Any) -> ParallelTensor:
         ids = as_tensor(ids, self.weight.mesh)

@@ -135,6 +135,16 @@ class _ParallelLinear(Module):
             self.bias = Parameter.full(
                 out_shape, 0, mesh, placements, dtype=dtype, requires_grad=requires_grad
             )
+        self._describe_to_optimizers()
+
+    def _describe_to_optimizers(self) -> None:
+        """However many dims they have, the weight is one matrix, and the bias is a vector."""
+        out_dims = self._out_dims(self.weight.ndim)
+        in_dims = self.weight.ndim - out_dims
+        self.weight.matrices = " ".join(["out"] * out_dims + ["in"] * in_dims)
+        if self.bias is not None:
+            self.bias.matrices = None
+            self.bias.decays = False
 
     @classmethod
     def from_dense(
@@ -188,7 +198,7 @@ class _ParallelLinear(Module):
         if bias is not None:
             bias = to_tensor(bias, mesh, {axis: cls._bias_placement})
             layer.bias = Parameter(bias, requires_grad=requires_grad)
-            layer.bias.decays = False  # even if it has several dims, and so looks like a matrix
+        layer._describe_to_optimizers()
         return layer
 
 

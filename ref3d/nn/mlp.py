@@ -59,6 +59,8 @@ class MLP(Module):
             requires_grad=requires_grad,
             axis=axis,
         )
+        if gated:
+            self.up.weight.matrices = "out stack in"  # the gate's, and that of what it gates
         self.down = RowParallelLinear(
             mesh,
             hidden,

@@ -27,6 +27,9 @@ class Parameter(ParallelTensor):
     """A module's weight. `Parameter(tensor)` adopts a tensor; `normal` and `full` are lazy."""
 
     decays: bool  # whether weight decay applies: at first, to matrices but not to constants
+    # Which matrices of a hidden layer it holds, for Muon: a word for each dim, such as "out in",
+    # or None if it holds none. `training/matrices.py` explains the words.
+    matrices: str | None
     source: Callable[[], Array]  # makes `local` when it is missing
     is_parameter = True
 
@@ -108,6 +111,7 @@ class Parameter(ParallelTensor):
         self.origin = None
         self.requires_grad = requires_grad
         self.decays = len(sharding.shape) > 1
+        self.matrices = "out in" if len(sharding.shape) == 2 else None
 
     def __getattr__(self, name: str) -> Any:
         if name != "local":
