@@ -13,6 +13,7 @@ from ref3d.sharding.geometry import all_coords
 from ref3d.training.memory import model_state
 from ref3d.training.model import Model
 from ref3d.training.run import Run
+from ref3d.training.slots import slots_of_model
 from ref3d.training.text import Corpus
 from ref3d.training.trainer import Stats
 
@@ -46,13 +47,14 @@ def headline(run: Run, corpus: Corpus, model: Model) -> str:
 
 def show_layout(out: Console, run: Run, corpus: Corpus, model: Model) -> None:
     layout, rows = run.layout, []
+    slots = slots_of_model(model, run.optimizer)
     for rank, coords in enumerate(all_coords(tuple(layout.mesh_shape.items()))):
         pipeline_rank = model.pipeline_rank_at(coords)
         layers = _abridge([layer.name for layer in model.layers_of(pipeline_rank)])
         parameters = sum(
             each.sharding.local_size(coords) for each in model.weights_of(pipeline_rank)
         )
-        state = model_state(model, coords, run.optimizer).model_state
+        state = model_state(model, coords, slots).model_state
         rows.append([rank, *coords, layers, f"{parameters:,}", format_size(state)])
     out.print(headline(run, corpus, model), soft_wrap=True)
     out.print(

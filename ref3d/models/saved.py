@@ -52,7 +52,8 @@ BUILT_FROM: WeakKeyDictionary[Module, SavedModel] = WeakKeyDictionary()
 def read_slices(path: str, key: str, slices: Slices) -> np.ndarray:
     with open_tensors(path) as file:
         stored = file.get_slice(key)
-        as_dtype(STORED[stored.get_dtype()])  # safetensors needs bfloat16 to be loaded
+        if stored.get_dtype() == "BF16":
+            as_dtype("bfloat16")  # safetensors needs it to be loaded
         return stored[slices] if slices else file.get_tensor(key)
 
 

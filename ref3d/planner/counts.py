@@ -10,17 +10,22 @@ from dataclasses import replace
 from functools import cached_property, lru_cache
 from itertools import groupby, pairwise
 
-from ref3d.arrays import as_dtype, is_half, wide_dtype
+import numpy as np
+
+from ref3d.arrays import Shape, as_dtype, is_half, wide_dtype
 from ref3d.models import GPT
+from ref3d.nn import Parameter
 from ref3d.pipeline import Action, Schedule
 from ref3d.pipeline.schedules import actions_of, check_schedule
 from ref3d.planner.layers import Cost, Layers, Workload, layer_costs, shards, together
 from ref3d.planner.stages import count_microbatches, cut_of, microbatch_rows, stages_of, total
 from ref3d.planner.traffic import bytes_for_weights
 from ref3d.sharding.geometry import Coords
+from ref3d.tensor import Mesh
 from ref3d.training import AdamW, Layout
 from ref3d.training.memory import Memory, model_state
 from ref3d.training.model import Model
+from ref3d.training.slots import Slots, slots_of
 
 
 class Counts:
@@ -58,7 +63,13 @@ class Counts:
         return max(map(need, self.fullest_ranks)) + buffer_bytes(self.workload, self.layout)
 
     def memory(self, at: Coords) -> Memory:
-        return replace(model_state(self.model, at, AdamW()), activations=self._peak_activations(at))
+        return replace(
+            model_state(self.model, at, self._slots), activations=self._peak_activations(at)
+        )
+
+    @cached_property
+    def _slots(self) -> dict[Parameter, Slots]:
+        return {each: _adamw_slots(each.shape, each.dtype) for each in self.model.weights.values()}
 
     def _costs(self, at: Coords, rows: int) -> Layers[Cost]:
         return layer_costs(self.workload, cut_of(self.layout, rows, at[2]))
@@ -144,9 +155,15 @@ def held_parameters(workload: Workload, tp: int, load: Layers[int]) -> float:
 
 
 @lru_cache(maxsize=1024)
+def _adamw_slots(shape: Shape, dtype: np.dtype) -> Slots:
+    """AdamW asks nothing else about a weight, and a search meets the same few again and again."""
+    return slots_of(Parameter.full(shape, 0, Mesh(), dtype=dtype), "", AdamW())
+
+
+@lru_cache(maxsize=1024)
 def state_bytes(dtype: str, gradient: int, zero: int, dp: int) -> tuple[float, float, float]:
     """For each parameter: of weights, of gradients of this size, and of optimizer state."""
     stored = as_dtype(dtype)
-    state = (len(AdamW().state_names) + is_half(stored)) * wide_dtype(stored).itemsize
+    state = (len(_adamw_slots((), stored)) + is_half(stored)) * wide_dtype(stored).itemsize
     share = [1 / dp if zero >= stage else 1 for stage in (3, 2, 1)]
     return stored.itemsize * share[0], gradient * share[1], state * share[2]

@@ -19,6 +19,11 @@ from ref3d.models.saved import STORED, open_tensors, read_slices
 from ref3d.sharding.geometry import Slices, shape_of
 from ref3d.training.manifest import MANIFEST, RESTORE, Fingerprint, read_manifest
 
+# By safetensors' names. Weights are floats, but an optimizer's state may be counts or flags too.
+DTYPES = STORED | {"BOOL": "bool"}
+DTYPES |= {f"I{bits}": f"int{bits}" for bits in (8, 16, 32, 64)}
+DTYPES |= {f"U{bits}": f"uint{bits}" for bits in (8, 16, 32, 64)}
+
 
 def steps_in(folder: Path) -> dict[int, Path]:
     """The checkpoints in a run's folder, by step."""
@@ -74,7 +79,7 @@ class Checkpoint:
             return None
         with open_tensors(str(self.folder / name)) as file:
             stored = {key: file.get_slice(key) for key in file.keys()}  # noqa: SIM118 (no dict)
-            found = {key: (s.get_shape(), STORED.get(s.get_dtype())) for key, s in stored.items()}
+            found = {key: (s.get_shape(), DTYPES.get(s.get_dtype())) for key, s in stored.items()}
         for key, piece in expected.items():
             if found.get(key) != piece:
                 return f"does not hold the {key!r} that {MANIFEST} describes"

@@ -4,10 +4,12 @@ from collections.abc import Sequence
 
 from ref3d.arrays import wide_dtype
 from ref3d.errors import check_choice
+from ref3d.sharding.geometry import Sharding
 from ref3d.tensor import ParallelTensor
 from ref3d.tensor.fused import redistribute_all
 from ref3d.training.layout import Layout
 from ref3d.training.memory import Memory
+from ref3d.training.slots import TRAINERS_KINDS
 from ref3d.training.weights import Weight, Weights
 
 
@@ -15,7 +17,7 @@ def copy_state(
     weights: Weights, kinds: Sequence[str], loss_scale: float
 ) -> dict[str, dict[str, ParallelTensor]]:
     """Copies that lie as the model has placed its weights, whatever ZeRO has done to them."""
-    known = ("weight", "gradient", "master", *weights.optimizer.state_names)
+    known = (*TRAINERS_KINDS, *weights.state_names)
     for kind in kinds:
         check_choice("kind of state", kind, known)
     frozen = [[weight] for weight in weights if not weight.parameter.requires_grad]
@@ -27,10 +29,15 @@ def copy_state(
             held = {weight: tensor for weight, tensor in found.items() if tensor is not None}
             if not held:
                 continue
-            wholes = redistribute_all(list(held.values()), [w.lies.in_use for w in held])
+            wholes = redistribute_all(list(held.values()), [_without_zero(w, kind) for w in held])
             for weight, whole in zip(held, wholes):
                 state.setdefault(kind, {})[weight.name] = whole.with_local(whole.local.copy())
     return state
+
+
+def _without_zero(weight: Weight, kind: str) -> Sharding:
+    of_state = {slot.kind: lies for slot, lies in weight.updater.slots.items()}
+    return of_state.get(kind, weight.lies).in_use
 
 
 def _tensor_of(weight: Weight, kind: str, loss_scale: float) -> ParallelTensor | None:

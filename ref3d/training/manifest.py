@@ -38,7 +38,11 @@ class Piece(TypedDict):
 
 class StoredTensor(TypedDict):
     shape: list[Positive]
-    dtype: Literal["float32", "float64"]
+    dtype: Literal[
+        "float32", "float64", "bool",
+        "int8", "int16", "int32", "int64",
+        "uint8", "uint16", "uint32", "uint64",
+    ]  # fmt: skip
     pieces: list[Piece]
 
 
@@ -84,7 +88,7 @@ class Settings(TypedDict):
     dtype: str
     batch_size: Annotated[int, Meta(ge=1, le=limits.SIZES["batch_size"])]
     seed: int
-    optimizer: Literal["adamw", "sgd"]
+    optimizer: Literal["adamw", "sgd", "muon"]
     lr: Amount
     warmup: Count
     weight_decay: Amount
@@ -105,6 +109,7 @@ class Manifest(TypedDict):
     loss_scale: LossScale | None
     tensors: dict[str, dict[str, StoredTensor]]
     files: dict[str, Fingerprint]
+    optimizer: NotRequired[Annotated[str, Meta(pattern=r"^[^\x00-\x1f\x7f-\x9f]*$")]]  # its class
     # For a GPT:
     model: NotRequired[ModelShape]
     tokenizer: NotRequired[StoredTokenizer]
@@ -173,6 +178,8 @@ def _contradiction(manifest: Manifest) -> str | None:
             for piece in tensor["pieces"]:
                 if piece["file"] not in manifest["files"]:
                     return f"{piece['file']!r} is not a file inside the checkpoint"
+            if kind == "weight" and not tensor["dtype"].startswith("float"):
+                return f"the weight {name!r} is {tensor['dtype']}, and not floats"
             if not _is_tiled(tensor):
                 return f"the pieces of {kind} {name!r} do not hold each element once"
     return None

@@ -2,13 +2,16 @@
 
 import os
 from collections import Counter
+from collections.abc import Mapping
 from dataclasses import dataclass
 
 from ref3d.arrays import is_half, wide_dtype
 from ref3d.errors import TooLargeError
+from ref3d.nn.module import Parameter
 from ref3d.sharding.geometry import Coords, all_coords
 from ref3d.training.model import Model
 from ref3d.training.optimizers import Optimizer
+from ref3d.training.slots import Slots, slots_of_model
 from ref3d.training.zero import shardings_of
 
 
@@ -30,29 +33,33 @@ class Memory:
         return self.model_state + self.activations
 
 
-def model_state(model: Model, coords: Coords, optimizer: Optimizer) -> Memory:
-    """For a model on paper."""
+def model_state(model: Model, coords: Coords, slots: Mapping[Parameter, Slots]) -> Memory:
+    """For a model on paper, whose optimizer keeps these `slots` for each weight."""
     layout = model.layout
     own = model.weights_of(model.pipeline_rank_at(coords))
     # A model repeats a few kinds of weight many times.
-    kinds = Counter((w.sharding, w.dtype, w.requires_grad) for w in own)
+    kinds = Counter((w.sharding, w.dtype, w.requires_grad, slots[w]) for w in own)
     weights = gradients = state = 0
-    for (sharding, dtype, is_trained), count in kinds.items():
+    for (sharding, dtype, is_trained, own_slots), count in kinds.items():
         lies = shardings_of(sharding, layout.zero)
         weights += count * lies.at_rest.local_size(coords) * dtype.itemsize
         if not is_trained:
             continue
         gradient_dtype = layout.dtype_of_gradient(dtype)
         gradients += count * lies.gradient.local_size(coords) * gradient_dtype.itemsize
-        tensors = len(optimizer.state_names) + (1 if is_half(dtype) else 0)  # with the master
-        state += count * tensors * lies.state.local_size(coords) * wide_dtype(dtype).itemsize
+        if is_half(dtype):  # its master
+            state += count * lies.state.local_size(coords) * wide_dtype(dtype).itemsize
+        for slot in own_slots:
+            held = slot.shardings(sharding, layout.zero).state
+            state += count * held.local_size(coords) * slot.dtype.itemsize
     return Memory(weights, gradients, state)
 
 
 def check_fits(model: Model, optimizer: Optimizer) -> None:
     """Refuse a model whose state alone is more than the machine that all ranks share."""
     everyone = all_coords(model.mesh.axes)
-    needed = sum(model_state(model, coords, optimizer).model_state for coords in everyone)
+    slots = slots_of_model(model, optimizer)
+    needed = sum(model_state(model, coords, slots).model_state for coords in everyone)
     check_memory(needed, "its weights, gradients and optimizer state")
 
 

@@ -1,21 +1,27 @@
 """Optimizers and learning rates.
 
-An optimizer knows nothing of ranks. It is given a weight, its gradient and its state as tensors
-that all lie alike, sharded as ZeRO says, and it returns the new weight and the new state.
+An optimizer knows nothing of ranks. It is written for a whole weight, its gradient and its state,
+and is given them as tensors that are sharded as ZeRO says. An elementwise rule then sends nothing.
+One that sums a row, or multiplies two matrices, communicates as those ops do anywhere else.
 """
 
 import math
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import TypeAlias
+from typing import Any, TypeAlias
+
+import numpy as np
 
 from ref3d.arrays import Array, namespace
-from ref3d.errors import check_number, whole_number
+from ref3d.errors import UsageTypeError, check_number, whole_number
 from ref3d.kernels import replaceable
+from ref3d.nn.linear import as_tensor
 from ref3d.nn.module import Parameter
 from ref3d.tensor import ParallelTensor
+from ref3d.tensor.autograd import without_partial
 
-State: TypeAlias = dict[str, ParallelTensor]
+State: TypeAlias = dict[str, Any]  # by kind, such as "m": a tensor, or a Python number
+Updated: TypeAlias = tuple[ParallelTensor, State]
 LearningRate: TypeAlias = float | Callable[[int], float]  # a function gets the step, from 1
 
 
@@ -42,26 +48,67 @@ class WarmupCosine:
 
 
 class Optimizer:
+    """Subclass it, set `lr`, and write `update`, and `init` too if there is any state.
+
+    Both are called for one weight at a time, and speak of whole tensors. They may read the
+    weight's `name` and `decays`. Whatever must last from step to step belongs in the state.
+    """
+
     lr: LearningRate
 
-    @property
-    def state_names(self) -> tuple[str, ...]:
-        return ()
-
     def init(self, weight: Parameter) -> State:
-        """The state before the first step: zeros that lie like the weight."""
-        zeros = weight.mesh.xp.zeros_like
-        return {name: weight.with_local(zeros(weight.local)) for name in self.state_names}
+        """The state before the first step: tensors, arrays and numbers of any shape, by name.
+
+        It is also called on stand-ins for the weight, to learn how large the state will be.
+        """
+        return {}
 
     def update(
         self, weight: Parameter, grad: ParallelTensor, state: State, lr: float, step: int
-    ) -> tuple[ParallelTensor, State]:
-        """The `step`-th update. It may reuse the memory of `weight` and `state`, but not `grad`."""
+    ) -> Updated:
+        """The new weight, and the new state in the shapes that `init` gave. `step` is from 1."""
+        raise UsageTypeError(
+            f"{type(self).__name__} needs a method update(self, weight, grad, state, lr, step) "
+            "that returns the new weight and the new state"
+        )
+
+
+class _Elementwise(Optimizer):
+    """Each element is updated by itself, so a rank can run a kernel on its own arrays."""
+
+    def update(
+        self, weight: Parameter, grad: ParallelTensor, state: State, lr: float, step: int
+    ) -> Updated:
+        """An optimizer that wraps this one may pass any tensors, and may go on using them."""
+        sharding = without_partial(weight.sharding)
+
+        def aligned_copy(value: Any) -> ParallelTensor:
+            why = "an elementwise update needs its operands to lie alike"
+            tensor = as_tensor(value, weight.mesh).moved_to(sharding, why)
+            return tensor.with_local(tensor.local.astype(weight.dtype, order="C"))
+
+        copy = Parameter(aligned_copy(weight), requires_grad=False)
+        copy.decays = getattr(weight, "decays", copy.decays)
+        own_state = {kind: aligned_copy(state[kind]) for kind in self._kinds}
+        new_weight, new_state = self._update_in_place(copy, aligned_copy(grad), own_state, lr, step)
+        return new_weight, state | new_state
+
+    def init(self, weight: Parameter) -> State:
+        return {kind: np.zeros_like(weight) for kind in self._kinds}
+
+    @property
+    def _kinds(self) -> tuple[str, ...]:
+        raise NotImplementedError
+
+    def _update_in_place(
+        self, weight: Parameter, grad: ParallelTensor, state: State, lr: float, step: int
+    ) -> Updated:
+        """As `update`, for tensors that lie alike. It may overwrite `weight` and `state`."""
         raise NotImplementedError
 
 
 @dataclass(frozen=True)
-class SGD(Optimizer):
+class SGD(_Elementwise):
     """Gradient descent, with momentum and weight decay as PyTorch has them."""
 
     lr: LearningRate = 1e-2
@@ -69,26 +116,43 @@ class SGD(Optimizer):
     weight_decay: float = 0.0
 
     def __post_init__(self) -> None:
-        _check_shared(self)
+        check_learning_rate(self)
+        check_number("weight_decay", self.weight_decay)
         check_number("momentum", self.momentum, 0, 1)
 
     @property
-    def state_names(self) -> tuple[str, ...]:
+    def _kinds(self) -> tuple[str, ...]:
         return ("velocity",) if self.momentum else ()
 
-    def update(
+    def _update_in_place(
         self, weight: Parameter, grad: ParallelTensor, state: State, lr: float, step: int
-    ) -> tuple[ParallelTensor, State]:
-        if self.weight_decay and weight.decays:
-            grad = grad + float(self.weight_decay) * weight
-        if not self.momentum:
-            return weight - lr * grad, state
-        velocity = float(self.momentum) * state["velocity"] + grad
-        return weight - lr * velocity, {"velocity": velocity}
+    ) -> Updated:
+        new, velocity = sgd_update(
+            weight.local,
+            grad.local,
+            state["velocity"].local if self.momentum else None,
+            lr=lr,
+            momentum=float(self.momentum),
+            decay=float(self.weight_decay) if weight.decays else 0.0,
+        )
+        new_state = {"velocity": weight.with_local(velocity)} if self.momentum else {}
+        return weight.with_local(new), new_state
+
+
+@replaceable
+def sgd_update(
+    weight: Array, grad: Array, velocity: Array | None, *, lr: float, momentum: float, decay: float
+) -> tuple[Array, Array | None]:
+    if decay:
+        grad = grad + decay * weight
+    if velocity is None:
+        return weight - lr * grad, None
+    velocity = momentum * velocity + grad
+    return weight - lr * velocity, velocity
 
 
 @dataclass(frozen=True)
-class AdamW(Optimizer):
+class AdamW(_Elementwise):
     """Adam with decoupled weight decay (Loshchilov and Hutter 2019). The defaults are nanoGPT's."""
 
     lr: LearningRate = 1e-3
@@ -97,19 +161,19 @@ class AdamW(Optimizer):
     weight_decay: float = 0.1
 
     def __post_init__(self) -> None:
-        _check_shared(self)
+        check_learning_rate(self)
+        check_number("weight_decay", self.weight_decay)
         check_number("eps", self.eps, 1e-30)
         for beta in self.betas:
             check_number("a beta", beta, 0, 1)
 
     @property
-    def state_names(self) -> tuple[str, ...]:
+    def _kinds(self) -> tuple[str, ...]:
         return "m", "v"
 
-    def update(
+    def _update_in_place(
         self, weight: Parameter, grad: ParallelTensor, state: State, lr: float, step: int
-    ) -> tuple[ParallelTensor, State]:
-        # Each element is updated by itself, so a rank needs only its own arrays.
+    ) -> Updated:
         new, m, v = adamw_update(
             weight.local,
             grad.local,
@@ -147,7 +211,21 @@ def adamw_update(
     return weight - lr * (direction + decay * weight), m, v
 
 
-def _check_shared(optimizer: SGD | AdamW) -> None:
-    check_number("weight_decay", optimizer.weight_decay)
+def consuming_update(optimizer: Optimizer) -> Callable[..., Updated]:
+    """`optimizer.update`, for a caller that is done with the old weight and state.
+
+    AdamW and SGD then need not copy them first. A subclass may have changed what they rely on.
+    """
+    if type(optimizer) is AdamW or type(optimizer) is SGD:
+        return optimizer._update_in_place
+    return optimizer.update
+
+
+def check_learning_rate(optimizer: Optimizer) -> None:
+    if not hasattr(optimizer, "lr"):
+        raise UsageTypeError(
+            f"{type(optimizer).__name__} has no learning rate; give it an attribute lr, which is "
+            "a number or a function of the step"
+        )
     if not callable(optimizer.lr):
         check_number("the learning rate", optimizer.lr)

@@ -14,7 +14,6 @@ from typing import Any
 import numpy as np
 
 from ref3d.arrays import to_host, widen
-from ref3d.errors import UsageError
 from ref3d.files import folders
 from ref3d.models.recognition import recognise
 from ref3d.models.tokenizer import Tokenizer
@@ -24,6 +23,7 @@ from ref3d.training.checkpoint import Checkpoint, fingerprint
 from ref3d.training.manifest import Fingerprint, write_manifest
 from ref3d.training.model import Model
 from ref3d.training.precision import LossScale
+from ref3d.training.resuming import check_fits_trainer
 from ref3d.training.weights import Weights
 
 FILE_BYTES = 256 * 2**20  # a rank starts another file at this size, and lets go of what it wrote
@@ -110,7 +110,8 @@ def save(
             for name, text in texts.items():
                 (draft / name).write_bytes(text.encode())
                 files[name] = _seal(draft / name)
-            content = {**asdict(progress), **about, **gpt, "files": files, "tensors": tensors}
+            content = {**asdict(progress), "optimizer": type(weights.optimizer).__name__}
+            content |= {**about, **gpt, "files": files, "tensors": tensors}
             folders.finish_file(write_manifest(draft, content))
             folders.commit(folder)
     comm.barrier()
@@ -152,34 +153,14 @@ def _write_pieces(
 def load(model: Model, weights: Weights, saved: Checkpoint) -> Progress:
     comm = model.mesh.comm
     saved.verify(share=slice(comm.rank, None, comm.size))
-    _check_fits(model, weights.optimizer.state_names, saved)
+    check_fits_trainer(saved, model, weights)
     comm.barrier()  # nothing changes until every file is known to be good
     for weight in weights:
-        if not weight.parameter.numel():
-            continue
-        weight.assign(partial(saved.read, weight.name))
+        if weight.parameter.numel():  # an empty tensor has no pieces, and so is not stored
+            weight.assign(partial(saved.read, weight.name))
         for kind, tensor in weight.state.items():
-            tensor.local[...] = model.mesh.to_device(saved.read(weight.name, tensor.slices, kind))
+            if tensor.numel():
+                stored = saved.read(weight.name, tensor.slices, kind)
+                tensor.local[...] = model.mesh.to_device(stored)
     manifest = saved.manifest
     return Progress(manifest["step"], manifest["updates"], manifest["loss_scale"])
-
-
-def _check_fits(model: Model, state_names: tuple[str, ...], saved: Checkpoint) -> None:
-    stored = {
-        (kind, name): tuple(tensor["shape"])
-        for kind, tensors in saved.manifest["tensors"].items()
-        for name, tensor in tensors.items()
-    }
-    wanted: dict[tuple[str, str], tuple[int, ...]] = {}
-    for name, weight in model.weights.items():
-        kinds = ("weight", *state_names) if weight.requires_grad else ("weight",)
-        if weight.numel():  # an empty tensor has no pieces, and so is not stored
-            wanted |= {(kind, name): weight.shape for kind in kinds}
-    for kind, name in sorted(stored.keys() | wanted.keys()):
-        there = stored.get((kind, name), "absent")
-        here = wanted.get((kind, name), "absent")
-        if there != here:
-            raise UsageError(
-                f"{saved.folder} does not fit this trainer: the {kind} of {name} is {there} there, "
-                f"and {here} here; make the layers and the optimizer as when it was saved"
-            )

@@ -27,7 +27,9 @@ from ref3d.tensor.autograd import Regathered
 from ref3d.tensor.fused import redistribute_all
 from ref3d.training.buckets import gradient_buckets, in_buckets
 from ref3d.training.model import Model
-from ref3d.training.optimizers import Optimizer, State
+from ref3d.training.optimizers import Optimizer, check_learning_rate
+from ref3d.training.slots import slots_of_model
+from ref3d.training.updater import HeldState, MeshInRankOrder, Updater
 from ref3d.training.zero import Shardings, shardings_of
 
 
@@ -39,9 +41,10 @@ class Weight:
     parameter: Parameter
     lies: Shardings
     at_rest: ParallelTensor
-    # These three lie like the optimizer's state. A frozen weight has none of them.
+    updater: Updater
+    # These three are sharded as ZeRO shards the state. A frozen weight has none of them.
     master: ParallelTensor | None = None  # in float32, if the weight has 16 bits
-    state: State = field(default_factory=dict)
+    state: HeldState = field(default_factory=dict)
     gradient: ParallelTensor | None = None  # of the last step, fully summed
     checksum: int = 0  # of its first values, which its copies on other ranks must share
     _shown: Array = None
@@ -80,7 +83,10 @@ class Weights:
 
     def __init__(self, model: Model, pipeline_rank: int, optimizer: Optimizer) -> None:
         own = model.weights_of(pipeline_rank)
+        check_learning_rate(optimizer)
         self.optimizer = optimizer
+        self.slots = slots_of_model(model, optimizer)  # of other stages' weights too
+        self._optimizers_mesh = MeshInRankOrder(model.mesh)
         # Buckets are formed first, while each parameter still lies as the model has made it.
         buckets = gradient_buckets(model, pipeline_rank)
         limit = model.layout.bucket_bytes
@@ -111,7 +117,7 @@ class Weights:
     @property
     def state_names(self) -> tuple[str, ...]:
         """The kinds of optimizer state in the whole model, in one order on every rank."""
-        return self.optimizer.state_names
+        return tuple(dict.fromkeys(slot.kind for own in self.slots.values() for slot in own))
 
     def __iter__(self) -> Iterator[Weight]:
         return iter(self.of.values())
@@ -122,14 +128,16 @@ class Weights:
         # A copy, since the user may still hold the array, and the optimizer works in place.
         whole = ParallelTensor.wrap(parameter.local.copy(), parameter.mesh, lies.in_use)
         why = "ZeRO keeps only this rank's shard"
-        weight = Weight(name, parameter, lies, at_rest=whole.moved_to(lies.at_rest, why))
+        slots = {slot: slot.shardings(lies.in_use, zero) for slot in self.slots[parameter]}
+        updater = Updater(self.optimizer, name, parameter, slots, self._optimizers_mesh)
+        weight = Weight(name, parameter, lies, whole.moved_to(lies.at_rest, why), updater)
         weight.show(weight.at_rest)
         if parameter.mesh.comm.size > 1:
             weight.checksum = checksum(whole.local)
         if parameter.requires_grad:
             if is_half(parameter.dtype):  # most updates are too small to change 16 bits
                 weight.master = whole.moved_to(lies.state, why).astype(wide_dtype(whole.dtype))
-            weight.state = self.optimizer.init(_named_like(weight.for_optimizer(), weight))
+            weight.state = updater.init(weight.for_optimizer())
         return weight
 
     @contextlib.contextmanager
@@ -158,11 +166,11 @@ class Weights:
 
     def _updated(self, weight: Weight, factor: float, lr: float, count: int) -> ParallelTensor:
         assert weight.gradient is not None
-        before = _named_like(weight.for_optimizer(), weight)
+        before = weight.for_optimizer()
         gradient = weight.gradient.astype(before.dtype)
         if factor != 1:
             gradient = gradient.with_local(gradient.local * factor)
-        after, weight.state = self.optimizer.update(before, gradient, weight.state, lr, count)
+        after, weight.state = weight.updater.update(before, gradient, weight.state, lr, count)
         if weight.master is not None:
             weight.master = after
         return after.astype(weight.parameter.dtype)
@@ -182,13 +190,6 @@ def _gather(weights: list[Weight]) -> None:
 def _in_use(parameter: Parameter, in_use: Sharding) -> Array:
     """In B the layer's weights are gathered again already. A postponed W seldom needs one."""
     return parameter.moved_to(in_use, "backward needs this weight whole").local
-
-
-def _named_like(tensor: ParallelTensor, weight: Weight) -> Parameter:
-    """An optimizer may ask what a weight is called, and whether it decays."""
-    named = object.__new__(Parameter)
-    vars(named).update(vars(tensor), name=weight.name, decays=weight.parameter.decays)
-    return named
 
 
 def _on_another_stage(name: str) -> NoReturn:

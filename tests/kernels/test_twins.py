@@ -220,6 +220,21 @@ def test_adamws_update(rng, rows, width, dtype, decay, step):
     )
 
 
+@covers("sgd_update")
+@examples(30)
+@given(rngs, row_counts, widths, dtypes, st.sampled_from([0, 0.1]), st.sampled_from([0, 0.9]))
+def test_sgds_update(rng, rows, width, dtype, decay, momentum):
+    weight, grad, velocity = (normal(rng, (rows, width), dtype) for _ in range(3))
+    options = {"lr": 0.3, "momentum": momentum, "decay": decay}
+
+    def program(kernels):
+        own = velocity.copy() if momentum else None
+        results = kernels.sgd_update(weight.copy(), grad, own, **options)
+        return [each for each in results if each is not None]
+
+    assert_twins_agree(program)
+
+
 @covers("column_sums")
 @examples(30)
 @given(rngs, row_counts, st.sampled_from([0, 1, 100]), dtypes)

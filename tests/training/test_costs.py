@@ -17,6 +17,7 @@ from ref3d.testing.strategies import gpt_runs
 from ref3d.training import AdamW, Layout
 from ref3d.training.memory import model_state
 from ref3d.training.model import Model
+from ref3d.training.slots import slots_of_model
 
 HALF = replace(TINY, dtype="bfloat16", width=24, heads=2, seq_len=8, vocab=16)
 PSI = sum(weight.numel() for weight in GPT(Mesh(), HALF).parameters())
@@ -92,7 +93,7 @@ def test_predicted_model_state_is_what_ranks_hold(run):
     config, layout = run
     model = Model.on_paper(lambda mesh: GPT(mesh, config).layers, layout)
     for at, held in with_trainer(lambda t: (t.mesh.position, t.stats().memory), layout, config):
-        assert model_state(model, at, AdamW()) == held
+        assert model_state(model, at, slots_of_model(model, AdamW())) == held
 
 
 @pytest.mark.parametrize(

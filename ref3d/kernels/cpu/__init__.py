@@ -9,6 +9,7 @@ from ref3d.kernels.cpu.loss import shifted_exponentials as shifted_exponentials
 from ref3d.kernels.cpu.norm import layer_norm_backward as layer_norm_backward
 from ref3d.kernels.cpu.norm import layer_norm_forward as layer_norm_forward
 from ref3d.kernels.cpu.optimizers import adamw_update as adamw_update
+from ref3d.kernels.cpu.optimizers import sgd_update as sgd_update
 from ref3d.kernels.cpu.optimizers import sum_of_squares as sum_of_squares
 from ref3d.kernels.cpu.random import map_outer_sum as map_outer_sum
 from ref3d.kernels.cpu.sums import column_sums as column_sums

@@ -22,6 +22,31 @@ def sum_of_squares(x: np.ndarray) -> float:
     return total
 
 
+def sgd_update(
+    weight: np.ndarray,
+    grad: np.ndarray,
+    velocity: np.ndarray | None,
+    *,
+    lr: float,
+    momentum: float,
+    decay: float,
+) -> tuple[np.ndarray, np.ndarray | None]:
+    """`weight` and `velocity` must be contiguous, so that flattening them gives views."""
+    all_w = weight.reshape(-1)
+    all_g = grad.reshape(-1)
+    all_v = None if velocity is None else velocity.reshape(-1)
+    for block in row_blocks(all_w.shape):
+        w = all_w[block]
+        direction = all_g[block] + decay * w if decay else all_g[block]
+        if all_v is not None:
+            v = all_v[block]
+            v *= momentum
+            v += direction
+            direction = v
+        w -= lr * direction
+    return weight, velocity
+
+
 def adamw_update(
     weight: np.ndarray,
     grad: np.ndarray,

@@ -1,0 +1,76 @@
+"""Whether a trainer can go on from a checkpoint. The layout may differ, but no tensor may.
+
+Every rank judges the whole model, so all of them come to the same answer with no message.
+"""
+
+import math
+import warnings
+from typing import TypeAlias
+
+import numpy as np
+
+from ref3d.errors import UsageError
+from ref3d.training.checkpoint import Checkpoint
+from ref3d.training.model import Model
+from ref3d.training.slots import Slot, number_type
+from ref3d.training.weights import Weights
+
+Contents: TypeAlias = dict[tuple[str, str], str]  # each tensor in words, by kind and weight's name
+
+
+def check_fits_trainer(saved: Checkpoint, model: Model, weights: Weights) -> None:
+    stored = _stored(saved)
+    wanted = _wanted(model, weights)
+    ours = type(weights.optimizer).__name__
+    theirs = saved.manifest.get("optimizer")
+    is_another = theirs not in (None, ours)
+
+    # Weights come first: if the layers differ, then so does the state, through no fault of its own.
+    keys = sorted(stored.keys() | wanted.keys(), key=lambda key: (key[0] != "weight", key))
+    for kind, name in keys:
+        there = stored.get((kind, name), "absent")
+        here = wanted.get((kind, name), "absent")
+        if there == here:
+            continue
+        if kind == "weight":
+            what = "weight"
+            fix = "make the layers as when it was saved"
+        else:
+            what = f"optimizer's state {kind!r}"
+            fix = "make the optimizer, and freeze the weights, as when it was saved"
+            if is_another:
+                fix = f"it was saved with {theirs}, so use that in place of {ours}"
+        raise UsageError(
+            f"{saved.folder} does not fit this trainer: the {what} of {name} is {there} there, "
+            f"and {here} here; {fix}"
+        )
+
+    # Not an error, since a class may have been renamed, subclassed or wrapped.
+    if is_another and weights.state_names and model.mesh.comm.rank == 0:
+        warnings.warn(
+            f"{saved.folder} was saved with {theirs}, and {ours} takes over its state "
+            f"({', '.join(weights.state_names)}), which is right only if both mean the same by it",
+            stacklevel=4,  # the caller of `trainer.load`
+        )
+
+
+def _stored(saved: Checkpoint) -> Contents:
+    return {
+        (kind, name): _in_words(Slot(kind, tuple(tensor["shape"]), np.dtype(tensor["dtype"])))
+        for kind, tensors in saved.manifest["tensors"].items()
+        for name, tensor in tensors.items()
+    }
+
+
+def _wanted(model: Model, weights: Weights) -> Contents:
+    wanted = {}
+    for name, weight in model.weights.items():
+        for slot in Slot("weight", weight.shape, weight.dtype), *weights.slots[weight]:
+            if math.prod(slot.shape):  # an empty tensor has no pieces, and so is not stored
+                wanted[slot.kind, name] = _in_words(slot)
+    return wanted
+
+
+def _in_words(slot: Slot) -> str:
+    """A run may go on in another precision, so the number of bits is left out."""
+    return f"{number_type(slot.dtype)}s of shape {slot.shape}"
