@@ -5,6 +5,7 @@ import math
 import os
 import re
 from collections.abc import Callable, Mapping
+from functools import partial
 from typing import Any, TypeAlias
 
 from ref3d import limits
@@ -14,14 +15,18 @@ from ref3d.errors import UsageError
 from ref3d.models.gpt import DTYPES, GPTConfig
 from ref3d.pipeline import Schedule
 from ref3d.pipeline.schedules import SCHEDULES
-from ref3d.training import SGD, AdamW, Layout
+from ref3d.training import SGD, AdamW, Layout, Muon
 from ref3d.training.layout import RECOMPUTE, ZERO_STAGES
 from ref3d.training.text import read_lines
 
 Add: TypeAlias = Callable[..., None]
 
 SHAPE = ("layers", "heads", "width")
-OPTIMIZERS: dict[str, Any] = {"adamw": AdamW, "sgd": SGD}
+OPTIMIZERS: dict[str, Any] = {
+    "adamw": AdamW,
+    "sgd": SGD,
+    "muon": partial(Muon, adjust_lr="match_rms_adamw"),  # so that --lr means what it does for adamw
+}
 
 
 def at_least(least: float, kind: type = int, most: float = math.inf) -> Callable[[str], Any]:
@@ -135,10 +140,15 @@ def add_run_flags(parser: argparse.ArgumentParser, steps: int, most_steps: int, 
     add = adder(parser, "run")
     add("--steps", steps, "optimizer steps", type=at_least(1, most=most_steps))
     add("--batch-size", 16, "sequences per step, over all replicas; 4 with --model")
-    add("--optimizer", "adamw", "SGD has no momentum", choices=OPTIMIZERS)
+    add(
+        "--optimizer",
+        "adamw",
+        "sgd has no momentum; muon leaves all but hidden matrices to adamw",
+        choices=OPTIMIZERS,
+    )
     add("--lr", 3e-3, "peak learning rate; 3e-5 with --model. It falls to a tenth", **NUMBER)
     add("--warmup", None, "steps (default: a tenth of --steps, at most 100)", least=0)
-    add("--weight-decay", None, "on matrices (default: 0.1 for adamw, 0 for sgd)", **NUMBER)
+    add("--weight-decay", None, "on matrices (default: 0.1; 0 for sgd)", **NUMBER)
     add("--clip", 1.0, "limit on the gradient's global norm; 0 for none", **NUMBER)
     add("--seed", 0, "of weights, batches and dropout", type=int)
     add("--encoding", None, "of files with no byte order mark", "utf-8", type=str, metavar="NAME")

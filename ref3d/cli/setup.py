@@ -63,7 +63,7 @@ def set_up(flags: argparse.Namespace) -> tuple[Run, Corpus, Model]:
     if flags.warmup is None:
         flags.warmup = min(100, flags.steps // 10)
     if flags.weight_decay is None:
-        flags.weight_decay = kind.weight_decay
+        flags.weight_decay = kind(flags.lr).weight_decay
     optimizer = kind(
         WarmupCosine(flags.lr, flags.warmup, flags.steps), **taken(flags, "weight_decay")
     )

@@ -1,8 +1,9 @@
 """Training in 3D: a `Trainer` runs any list of layers under any `Layout`."""
 
 from ref3d.training.layout import Layout
-from ref3d.training.optimizers import SGD, AdamW, WarmupCosine
+from ref3d.training.muon import Muon
+from ref3d.training.optimizers import SGD, AdamW, Optimizer, WarmupCosine
 from ref3d.training.precision import LossScale
 from ref3d.training.trainer import Trainer
 
-__all__ = ["SGD", "AdamW", "Layout", "LossScale", "Trainer", "WarmupCosine"]
+__all__ = ["SGD", "AdamW", "Layout", "LossScale", "Muon", "Optimizer", "Trainer", "WarmupCosine"]

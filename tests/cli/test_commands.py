@@ -58,6 +58,7 @@ def test_layout_and_backend_change_neither_metrics_nor_sample(run):
         "--seed 1",
         "--lr 0.1",
         "--optimizer sgd",
+        "--optimizer muon",
         "--clip 1e-7",
         "--warmup 2",
         "--weight-decay 9",

@@ -125,6 +125,19 @@ def test_a_resume_inherits_all_but_the_layout_and_out(train, capsys):
     ] * 2
 
 
+def test_a_run_with_muon_resumes_with_muon(train):
+    flags = f"a.txt {SMALL} --steps 2 --optimizer muon --tp 2 --out run --save-every 1 --metrics a"
+    assert train(flags)[0] == 0
+    kinds = json.loads(Path("run/step-1/manifest.json").read_text())["tensors"]
+    assert kinds.keys() == {"weight", "momentum", "m", "v"}
+    assert "has --optimizer muon" in train("--resume run/step-1 --optimizer adamw")[1]
+    assert train("--resume run/step-1 --steps 2 --dp 2 --zero 1 --out on --metrics b")[0] == 0
+    np.testing.assert_allclose(figures("b"), figures("a")[1:], rtol=1e-9)
+    unbroken, resumed = (load_model(each).build(Mesh()).parameters() for each in ("run", "on"))
+    for ours, theirs in zip(resumed, unbroken, strict=True):
+        np.testing.assert_allclose(ours.local, theirs.local, rtol=1e-9, atol=1e-10)
+
+
 def test_a_version_1_checkpoint_goes_on_as_its_own_run_did(train):
     assert train(f"a.txt --resume {VERSION_1} --dp 2 --metrics m")[0] == 0
     np.testing.assert_allclose(figures("m"), figures(VERSION_1 / "metrics.jsonl")[1:], rtol=1e-9)
