@@ -4,6 +4,7 @@ import json
 import math
 import tracemalloc
 from dataclasses import replace
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -422,6 +423,21 @@ def test_every_stage_refuses_state_that_only_one_of_them_would_miss(tmp_path):
 
     first_only = custom(lambda w: {"m": w} if w.name == "0.w" else {}, lr=1)
     everywhere(load, Layout(pp=2), first_only, layers)
+
+
+def test_stored_counts_flags_and_factors_open_whole():
+    """The sample was saved under tp=2, dp=2 and ZeRO 1."""
+    stored = {
+        "count": np.array(2**60 + 1),
+        "flags": np.eye(4, dtype=bool),
+        "codes": np.array([0, 7, 255], np.uint8),
+        "factor": np.arange(6, dtype=np.float32).reshape(2, 3),
+    }
+    optimizer = custom(lambda w: {kind: np.zeros_like(x) for kind, x in stored.items()}, lr=1)
+    trainer = Trainer(Mesh().comm, lambda m: [Scale(m)], mean_output, optimizer=optimizer)
+    trainer.load(Path(__file__).with_name("checkpoint-version-1-any-state"))
+    for kind, expected in stored.items():
+        np.testing.assert_array_equal(dense_state(trainer)[kind, "0.w"], expected, strict=True)
 
 
 def test_only_an_optimizers_state_may_be_stored_as_integers(tmp_path):
