@@ -15,6 +15,7 @@ experts          [experts out in]                   "stack out in"
 import math
 import re
 from collections.abc import Callable
+from typing import cast
 
 import numpy as np
 
@@ -62,7 +63,8 @@ def map_matrices(function: OnMatrices, x: ParallelTensor, words: list[str]) -> P
         if lengths := _lengths(word):  # fused matrices: take them one at a time
             parts = [x.narrow(dim, at.start, at.stop - at.start) for at in consecutive(lengths)]
             unfused = [*words[:dim], "out", *words[dim + 1 :]]
-            return np.concatenate([map_matrices(function, part, unfused) for part in parts], dim)
+            results = [map_matrices(function, part, unfused) for part in parts]
+            return cast(ParallelTensor, np.concatenate(results, dim))
 
     stack, outputs, inputs = (
         [dim for dim, word in enumerate(words) if word == role] for role in ("stack", "out", "in")
@@ -71,5 +73,5 @@ def map_matrices(function: OnMatrices, x: ParallelTensor, words: list[str]) -> P
     ordered = x.permute(order)  # [stack... out... in...]
     rows = math.prod(x.shape[dim] for dim in outputs)
     columns = math.prod(x.shape[dim] for dim in inputs)
-    results = function(ordered.reshape(*ordered.shape[: len(stack)], rows, columns))
-    return results.reshape(ordered.shape).permute(np.argsort(order).tolist())
+    mapped = function(ordered.reshape(*ordered.shape[: len(stack)], rows, columns))
+    return mapped.reshape(ordered.shape).permute(np.argsort(order).tolist())

@@ -107,7 +107,7 @@ def orthogonalise(x: ParallelTensor, iterations: int) -> ParallelTensor:
     """
     if x.shape[-2] > x.shape[-1]:  # so that x xᵀ is the smaller of the two squares
         return orthogonalise(x.mT, iterations).mT
-    norm = np.sqrt((x * x).sum((-2, -1), keepdims=True))
+    norm = np.linalg.norm(x, axis=(-2, -1), keepdims=True)
     x = x / np.maximum(norm, 1e-7)  # now no singular value is above 1
     # Each round keeps U and V, and takes each singular value s to a s + b s³ + c s⁵. These
     # coefficients raise small values fast, at the price of only getting near 1: about 0.7 to 1.2.

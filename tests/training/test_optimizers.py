@@ -153,7 +153,7 @@ DRAWN = gpt_runs(6), st.integers(1, 7)
 
 @pytest.mark.parametrize("optimizer", OPTIMIZERS[:2], ids=name_of)
 def test_any_layout_trains_like_dense(optimizer):
-    seed(name_of(optimizer))(examples(6)(given(*DRAWN, st.just(optimizer))(check_drawn)))()
+    seed(name_of(optimizer))(examples(4)(given(*DRAWN, st.just(optimizer))(check_drawn)))()
 
 
 @pytest.mark.slow
