@@ -11,6 +11,7 @@ from ref3d.nn.loss import cross_entropy
 from ref3d.nn.mlp import MLP, gelu
 from ref3d.nn.module import Module, Parameter
 from ref3d.nn.norm import LayerNorm, RMSNorm
+from ref3d.nn.running import add_loss
 
 __all__ = [
     "MLP",
@@ -23,6 +24,7 @@ __all__ = [
     "RMSNorm",
     "RowParallelLinear",
     "VocabParallelEmbedding",
+    "add_loss",
     "cross_entropy",
     "gelu",
 ]

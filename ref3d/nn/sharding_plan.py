@@ -6,30 +6,30 @@ from dataclasses import replace
 from itertools import pairwise
 from typing import Any, NamedTuple
 
-from ref3d.arrays import is_float
 from ref3d.comm.endpoint import CommStats
 from ref3d.errors import UsageError
+from ref3d.nn.layer_tape import call_on_own_tape, detached, uniform_gradient
+from ref3d.nn.running import RunningMicrobatch
+from ref3d.nn.trees import Tree, leaves, tree_map
 from ref3d.sharding.placements import Partial, Replicate
 from ref3d.tensor import Mesh, ParallelTensor
-from ref3d.tensor.autograd import Backward, Gradient, Leaf, without_partial
-from ref3d.tensor.redistribute import redistribute
+from ref3d.tensor.autograd import Leaf, without_partial
 
 
 class PlannedLayer(NamedTuple):
     name: str
-    function: Callable[[ParallelTensor], ParallelTensor]
+    function: Callable[[Tree], Tree]
     weights: Mapping[str, ParallelTensor]
 
 
 def describe(layers: list[PlannedLayer], weights: Sequence[ParallelTensor], example: Any) -> str:
     """`weights` are all of the model's."""
-    if not isinstance(example, ParallelTensor):
-        if not weights:
-            raise UsageError("a model with no weights needs its example as a ParallelTensor")
-        example = ParallelTensor.from_dense(example, weights[0].mesh)
-    mesh = example.mesh
-    with _on_scratch_paper(weights, mesh):
-        forward, backward = _count([layer.function for layer in layers], example)
+    tensors = [each for each in (*leaves(example), *weights) if isinstance(each, ParallelTensor)]
+    if not tensors:
+        raise UsageError("a model with no weights needs its example as a ParallelTensor")
+    mesh = tensors[0].mesh
+    with _on_scratch_paper(weights):
+        forward, backward = _count(layers, _as_tensors(example, mesh), mesh)
         lines = [f"Plan on {mesh}, with the bytes that rank {mesh.comm.rank} sends"]
         for layer, sent, sent_back in zip(layers, forward, backward):
             width = max(map(len, [*layer.weights, "backward"]))
@@ -40,43 +40,58 @@ def describe(layers: list[PlannedLayer], weights: Sequence[ParallelTensor], exam
     return "\n".join(lines)
 
 
+def _as_tensors(example: Any, mesh: Mesh) -> Tree:
+    """A tuple or a list is one array, unless there are tensors in it."""
+    if example is None or isinstance(example, ParallelTensor):
+        return example
+    if isinstance(example, Mapping):
+        return {key: _as_tensors(value, mesh) for key, value in example.items()}
+    if any(isinstance(leaf, ParallelTensor) for leaf in leaves(example)):
+        return tree_map(lambda leaf: _as_tensors(leaf, mesh), example)
+    return ParallelTensor.from_dense(example, mesh)
+
+
 @contextlib.contextmanager
-def _on_scratch_paper(weights: Sequence[ParallelTensor], mesh: Mesh) -> Iterator[None]:
-    """Gradients and random draws inside this block are thrown away."""
+def _on_scratch_paper(weights: Sequence[ParallelTensor]) -> Iterator[None]:
+    """The weights' gradients inside this block are thrown away."""
     origins = [weight.origin for weight in weights]
-    draws = mesh.draws
-    mesh.draws = replace(draws)
     for weight in weights:
         weight.origin = weight.origin and Leaf(weight.origin.sharding)
     try:
         yield
     finally:
-        mesh.draws = draws
         for weight, origin in zip(weights, origins):
             weight.origin = origin
 
 
-def _count(layers: list[Any], x: ParallelTensor) -> tuple[list[CommStats], list[CommStats]]:
-    mesh, tapes = x.mesh, []
+def _count(
+    layers: list[PlannedLayer], x: Tree, mesh: Mesh
+) -> tuple[list[CommStats], list[CommStats]]:
+    """What each layer sends in forward, and in backward."""
+    rows = next((each.shape[0] for each in leaves(x) if each.ndim and each.shape[0]), 1)
+    draws = replace(mesh.draws, rows=rows)  # a copy, so that the plan uses up no keys
     marks = [mesh.comm.stats()]
+    tapes = []
     for layer in layers:
-        entry = Leaf(x.sharding, is_weight=False) if is_float(x.dtype) else None
-        x = layer(ParallelTensor.wrap(x.local, mesh, x.sharding, entry))
-        tapes.append((entry, x.origin))
+        if isinstance(x, ParallelTensor):  # plan for its gradient, wherever the layer may stand
+            x = detached(x, requires_grad=True)
+        x, tape = call_on_own_tape(layer.name, layer.function, x, RunningMicrobatch(mesh, draws))
+        tapes.append(tape)
         marks.append(mesh.comm.stats())
-    gradient: Gradient | None = Gradient(mesh.xp.ones_like(x.local), without_partial(x.sharding))
-    for entry, origin in reversed(tapes):
-        if origin and gradient:
-            Backward([(origin, gradient)], mesh).run()
-        gradient = entry.take() if entry else None
-        if entry and gradient:  # the layer that leaves a sum pending is charged for it
-            whole = without_partial(entry.sharding)
-            gradient = Gradient(
-                redistribute(gradient.local, gradient.sharding, whole, mesh, "it is summed"), whole
-            )
+    gradients = [uniform_gradient(each, 1) for each in leaves(x)]
+    for tape in reversed(tapes):
+        tape.start_backward(gradients, row_share=1).run()
+        gradients = list(map(_summed, tape.input_gradients(), tape.entries))
         marks.append(mesh.comm.stats())
     sent = [after - before for before, after in pairwise(marks)]
     return sent[: len(layers)], sent[len(layers) :][::-1]
+
+
+def _summed(gradient: ParallelTensor | None, entry: Leaf | None) -> ParallelTensor | None:
+    """The layer that leaves a sum pending is charged for it."""
+    if gradient is None or entry is None:
+        return None
+    return gradient.moved_to(without_partial(entry.sharding), "it is summed")
 
 
 def _weight(weight: ParallelTensor) -> str:

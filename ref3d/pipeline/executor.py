@@ -1,17 +1,19 @@
 """The one executor, which runs any schedule. GPipe, 1F1B and zero-bubble differ only as data.
 
-Each action takes one tensor and gives one. F hands activations on to the next stage's F, and B
-hands a gradient back to the B of the stage before. At the end of the model, F's loss turns round
-and starts B. Whether a tensor comes from this rank or from another, it waits in the same inbox.
+Each action takes one tree of tensors and gives one. F hands activations on to the next stage's F,
+and B hands their gradients back to the B of the stage before. At the end of the model, F's loss
+turns round and starts B. Whether a tree comes from this rank or another, it waits in one inbox.
 """
 
 from collections.abc import Mapping, Sequence
 from contextlib import AbstractContextManager
 from typing import Any
 
-from ref3d.arrays import Array
 from ref3d.comm.endpoint import Handle
+from ref3d.nn.layer_tape import uniform_gradient
+from ref3d.nn.trees import Tree, tree_map
 from ref3d.pipeline.actions import Action, Schedule, Span
+from ref3d.pipeline.handover import pack, unpack
 from ref3d.pipeline.program import EndOfGroup, Receive, Send, program
 from ref3d.pipeline.stage import Microbatch, Stage
 from ref3d.sharding.geometry import PIPELINE_AXIS
@@ -34,18 +36,18 @@ class Executor:
         self._mesh = mesh
         self._microbatches = microbatches
         self._comm = mesh.group(PIPELINE_AXIS)
-        # Each action's input: a tensor, None for a gradient of zero, or a receive that gives one.
+        # Each action's input: a tree, or a receive that gives one.
         self._inbox: dict[Action, Any] = {}
-        self._outputs: dict[int, ParallelTensor] = {}
+        self._outputs: dict[int, Tree] = {}
 
-    def run(self, backward: bool) -> list[ParallelTensor]:
+    def run(self, backward: bool) -> list[Tree]:
         """The last stage gets each micro-batch's output, and the others an empty list."""
         kinds = "FBW" if backward else "F"
         sends = []
         for instruction in program(self._schedule, self._comm.rank, len(self._microbatches), kinds):
             match instruction:
                 case Receive(consumer, src):
-                    self._inbox[consumer] = self._comm.irecv_with_note(src, None, self._unpack)
+                    self._inbox[consumer] = self._receive(src)
                 case Send(consumer, dst, time):
                     with self._traced("handover", consumer, time, time):
                         sends.append(self._send(self._take(consumer), dst))
@@ -70,8 +72,9 @@ class Executor:
             if consumer:
                 self._inbox[consumer] = y
             else:  # the end of the model: turn round
-                self._outputs[action.microbatch] = y.detach()
-                self._inbox[action._replace(kind="B")] = microbatch.loss_gradient(y)
+                self._outputs[action.microbatch] = tree_map(ParallelTensor.detach, y)
+                if microbatch.loss:
+                    self._inbox[action._replace(kind="B")] = [uniform_gradient(y, microbatch.share)]
         elif action.kind == "B":
             g = stage.backward(microbatch, self._take(action), self._schedule.splits_backward)
             if consumer:
@@ -79,23 +82,20 @@ class Executor:
         else:
             stage.backward_weights(microbatch)
 
-    def _take(self, action: Action) -> Any:
+    def _take(self, action: Action) -> Tree:
         value = self._inbox.pop(action)
-        return value.wait() if isinstance(value, Handle) else value
+        if not isinstance(value, Handle):
+            return value
+        payload, note = value.wait()
+        return unpack(payload, note, self._mesh)
 
-    def _send(self, x: ParallelTensor | None, dst: int) -> Handle[None]:
-        """Each rank sends its own array, to the rank at the same place in the other stage."""
-        if x is None:
-            return self._comm.isend_with_note(self._mesh.xp.empty(0), dst, None)
-        return self._comm.isend_with_note(x.local, dst, (x.sharding, x.requires_grad))
+    def _send(self, tree: Tree, dst: int) -> Handle[None]:
+        """Each rank sends its own arrays, to the rank at the same place in the other stage."""
+        payload, note = pack(tree, self._mesh)
+        return self._comm.isend_with_note(payload, dst, note)
 
-    def _unpack(self, local: Array, note: Any) -> ParallelTensor | None:
-        if note is None:
-            return None
-        sharding, requires_grad = note
-        x = ParallelTensor.wrap(local, self._mesh, sharding)
-        x.requires_grad = requires_grad
-        return x
+    def _receive(self, src: int) -> Handle[Any]:
+        return self._comm.irecv_with_note(src, None, lambda payload, note: (payload, note))
 
     def _traced(self, kind: str, action: Action, *ideal: float) -> AbstractContextManager[Any]:
         """For a trace: an action or its input, with the times that the simulator gives it."""

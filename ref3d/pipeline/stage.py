@@ -1,6 +1,6 @@
 """A stage runs its layers on one micro-batch at a time, and keeps what backward will need.
 
-Each layer has a tape of its own, which starts at a fresh leaf for its input:
+Each layer has a tape of its own (nn/layer_tape.py). Between layers, x is a tree of tensors:
 
     forward     x -> [layer 0] -> x -> [layer 1] -> y
     backward    g <- [ tape 0] <- g <- [ tape 1] <- g
@@ -11,26 +11,18 @@ of starting the sums of gradients.
 """
 
 import contextlib
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
-from ref3d.arrays import is_float
-from ref3d.errors import UsageError, UsageTypeError
+from ref3d.errors import UsageError
+from ref3d.nn.layer_tape import Gradients, LayerTape, call_on_own_tape, detached
 from ref3d.nn.module import Parameter
+from ref3d.nn.running import ExtraLoss, RunningMicrobatch
+from ref3d.nn.trees import Tree, leaves, tree_map
 from ref3d.pipeline.activations import Activations
 from ref3d.tensor import Mesh, ParallelTensor
-from ref3d.tensor.autograd import (
-    Backward,
-    Edge,
-    Gradient,
-    Leaf,
-    Origin,
-    no_grad,
-    recording,
-    tape,
-    without_partial,
-)
+from ref3d.tensor.autograd import Backward, Edge, Leaf, recording, setting
 from ref3d.tensor.random import Draws, Key
 from ref3d.trace.recorder import scope
 
@@ -38,27 +30,24 @@ from ref3d.trace.recorder import scope
 @dataclass(frozen=True, eq=False)
 class Layer:
     name: str
-    function: Callable[..., ParallelTensor]
+    function: Callable[[Tree], Tree]
     weights: Sequence[Parameter] = ()
     recompute: bool = False
 
 
 @dataclass(frozen=True, eq=False)
 class Microbatch:
-    """Rows `first_row` and on of one step's batch."""
+    """`rows` rows of one step's batch, from `first_row` on."""
 
-    inputs: ParallelTensor
+    inputs: Tree
     first_row: int
+    rows: int
     key: Key  # of the step's random numbers
     loss: Layer | None = None  # follows the model's last layer; it knows the targets
-    share: float = 1.0  # of its loss in the step's loss, times any loss scale
-
-    def loss_gradient(self, loss: ParallelTensor) -> ParallelTensor | None:
-        """Where backward starts: the derivative of the step's loss by this one's."""
-        if not loss.requires_grad:
-            return None
-        local = loss.mesh.xp.full(loss.local.shape, self.share, loss.dtype)
-        return ParallelTensor.wrap(local, loss.mesh, without_partial(loss.sharding))
+    # Backward starts from these two, which include any loss scale.
+    share: float = 1.0  # of its loss in the step's loss
+    row_share: float = 1.0  # of one row of an extra loss
+    extra_losses: list[ExtraLoss] = field(default_factory=list)  # that this rank's F has found
 
 
 @dataclass(eq=False)
@@ -66,9 +55,10 @@ class _Run:
     """One layer's work on one micro-batch, from its forward to its last backward."""
 
     layer: Layer
-    entry: Leaf | None = None  # where the tape starts; it collects the gradient of the input
-    exit: Origin | None = None  # where the tape ends
-    saved_input: ParallelTensor | None = None  # all that is kept of a layer to be recomputed
+    inputs: int = 0  # how many tensors it took
+    adds_loss: bool = False
+    tape: LayerTape | None = None
+    saved_input: Tree = None  # all that is kept of a layer to be recomputed
     backward: Backward | None = None  # between B and W, it holds the weights' part
 
 
@@ -83,36 +73,33 @@ class Stage:
     with_weights: Callable[[Layer], contextlib.AbstractContextManager[None]]
     gradients_done: Callable[[Layer], None]
     _runs: dict[Microbatch, list[_Run]] = field(default_factory=dict)
+    _gave_one_tensor: set[Layer] = field(default_factory=set)  # one that needs a gradient
 
-    def forward(self, microbatch: Microbatch, x: ParallelTensor) -> ParallelTensor:
+    def forward(self, microbatch: Microbatch, x: Tree) -> Tree:
         """The action F."""
         runs = [_Run(layer) for layer in self.layers]
         if self.is_last and microbatch.loss:
             runs.append(_Run(microbatch.loss))
         for run in runs:
             with self._traced(run, "forward"), self.with_weights(run.layer):
-                if run.layer.recompute and recording.get():
-                    x = self._call_and_keep_only_input(run, microbatch, x)
-                else:
-                    x = self._call(run, microbatch, x)
+                x = self._layer_forward(run, microbatch, x)
         if recording.get():
             self._runs[microbatch] = runs
             self.activations.count_microbatches(+1)
         return x
 
     def backward(
-        self, microbatch: Microbatch, g: ParallelTensor | None, postpone_weights: bool
-    ) -> ParallelTensor | None:
-        """The action B: from the gradient of the stage's output, that of its input. None is 0."""
-        gradient = None if g is None else Gradient(g.local, g.sharding)
+        self, microbatch: Microbatch, gradients: Gradients, postpone_weights: bool
+    ) -> Gradients:
+        """The action B: from the gradients of the stage's outputs, those of its inputs."""
         for run in reversed(self._runs[microbatch]):
             with self._traced(run, "backward"):
-                gradient = self._layer_backward(run, microbatch, gradient, postpone_weights)
+                gradients = self._layer_backward(run, microbatch, gradients, postpone_weights)
                 if not postpone_weights:
                     self.gradients_done(run.layer)
         if not postpone_weights:
             self._forget(microbatch)
-        return gradient and ParallelTensor.wrap(gradient.local, self.mesh, gradient.sharding)
+        return gradients
 
     def backward_weights(self, microbatch: Microbatch) -> None:
         """The action W: the gradients of the weights, which B has postponed."""
@@ -128,64 +115,71 @@ class Stage:
         """Drop the tapes of a step that has failed."""
         self._runs.clear()
 
-    def _call(self, run: _Run, microbatch: Microbatch, x: ParallelTensor) -> ParallelTensor:
-        """Run a layer on a tape that starts at `x`."""
-        layer = run.layer
-        run.entry = Leaf(x.sharding, is_weight=False) if x.requires_grad else None
-        with self._random_numbers_of(microbatch, layer):
-            y = layer.function(ParallelTensor.wrap(x.local, self.mesh, x.sharding, run.entry))
-        if not isinstance(y, ParallelTensor):
-            raise UsageTypeError(
-                f"layer {layer.name} returned {type(y).__name__}; it must return one ParallelTensor"
-            )
-        if y.stand_in:  # a view of a gathered weight would carry all of it out of the layer
-            y = ParallelTensor.wrap(y.local.copy(), self.mesh, y.sharding, y.origin)
-        if recording.get():
-            run.exit = y.origin
-            edges = tape(y.origin)
-            _check_no_hidden_weight(run, edges)
-            kept = [] if run.saved_input is None else [run.saved_input.local]
-            saved = [value for edge in edges for value in edge.saved.values()]
-            self.activations.hold(run, [*kept, *saved])
-        return y
-
-    def _call_and_keep_only_input(
-        self, run: _Run, microbatch: Microbatch, x: ParallelTensor
-    ) -> ParallelTensor:
-        """Activation checkpointing: keep no tape now, and run the layer again in backward."""
-        run.saved_input = x.detach()
-        run.saved_input.requires_grad = x.requires_grad
-        self.activations.hold(run, [x.local])
-        with no_grad():
-            y = self._call(run, microbatch, x).detach()
-        y.requires_grad = is_float(y.dtype)
+    def _layer_forward(self, run: _Run, microbatch: Microbatch, x: Tree) -> Tree:
+        if not recording.get():
+            return self._call(run.layer, microbatch, x)[0]
+        if run.layer.recompute:  # keep only the input, and run the layer again in backward
+            y, tape = self._call_for_values(run.layer, microbatch, x)
+            run.saved_input = tree_map(lambda each: detached(each, each.requires_grad), x)
+            self.activations.hold(run, [each.local for each in leaves(x)])
+        else:
+            y, tape = self._call(run.layer, microbatch, x)
+            self._keep(run, tape)
+        run.inputs = len(tape.entries)
+        run.adds_loss = bool(tape.extra_losses)
+        # Their values are counted here, and so not again when the layer is recomputed.
+        for name, per_row in tape.extra_losses:
+            microbatch.extra_losses.append(ExtraLoss(name, per_row.detach()))
         return y
 
     def _layer_backward(
-        self, run: _Run, microbatch: Microbatch, gradient: Gradient | None, postpone_weights: bool
-    ) -> Gradient | None:
+        self, run: _Run, microbatch: Microbatch, gradients: Gradients, postpone_weights: bool
+    ) -> Gradients:
+        input_gradients: Gradients = [None] * run.inputs
         with self.with_weights(run.layer):
-            if run.saved_input is not None and gradient:
-                self._call(run, microbatch, run.saved_input)
-            if run.exit and gradient:
-                run.backward = Backward([(run.exit, gradient)], self.mesh)
+            if leaves(gradients) or run.adds_loss:  # or else all gradients are zero
+                tape = run.tape or self._recompute(run, microbatch)
+                run.backward = tape.start_backward(gradients, microbatch.row_share)
                 run.backward.run(postpone_weights)
+                input_gradients = tape.input_gradients()
         run.saved_input = None
-        run.exit = None
+        run.tape = None
         postponed = run.backward.postponed if run.backward else []
         self.activations.hold(run, [[g, *edge.saved.values()] for edge, g in postponed])
-        return run.entry.take() if run.entry else None
+        return input_gradients
 
-    @contextlib.contextmanager
-    def _random_numbers_of(self, microbatch: Microbatch, layer: Layer) -> Iterator[None]:
-        """They follow from the step and the layer's name, so recomputation draws the same masks."""
-        outside = self.mesh.draws
-        rows = microbatch.inputs.shape[0]
-        self.mesh.draws = Draws((microbatch.key, layer.name), microbatch.first_row, rows)
-        try:
-            yield
-        finally:
-            self.mesh.draws = outside
+    def _call(self, layer: Layer, microbatch: Microbatch, x: Tree) -> tuple[Tree, LayerTape]:
+        # Keys follow from the step and the layer's name, so recomputation draws the same masks.
+        draws = Draws((microbatch.key, layer.name), microbatch.first_row, microbatch.rows)
+        return call_on_own_tape(layer.name, layer.function, x, RunningMicrobatch(self.mesh, draws))
+
+    def _call_for_values(
+        self, layer: Layer, microbatch: Microbatch, x: Tree
+    ) -> tuple[Tree, LayerTape]:
+        """The outputs are on no tape, but still say whether they need a gradient.
+
+        Only recording can tell: of two floats, one may be a mask. It takes time, so it is left out
+        for a layer that has shown itself to be of the usual kind.
+        """
+        must_record = layer not in self._gave_one_tensor
+        with setting(recording, must_record):
+            y, tape = self._call(layer, microbatch, x)
+        if isinstance(y, ParallelTensor) and y.requires_grad:
+            self._gave_one_tensor.add(layer)
+        return tree_map(lambda each: detached(each, each.requires_grad or not must_record), y), tape
+
+    def _recompute(self, run: _Run, microbatch: Microbatch) -> LayerTape:
+        _, tape = self._call(run.layer, microbatch, run.saved_input)
+        self._keep(run, tape)
+        return tape
+
+    def _keep(self, run: _Run, tape: LayerTape) -> None:
+        run.tape = tape
+        edges = tape.edges()
+        _check_no_hidden_weight(run.layer, tape, edges)
+        kept = [each.local for each in leaves(run.saved_input)]
+        saved = [value for edge in edges for value in edge.saved.values()]
+        self.activations.hold(run, [*kept, *saved])
 
     def _traced(self, run: _Run, way: str) -> contextlib.AbstractContextManager[Any]:
         return scope(self.mesh.recorder, "layer", run.layer.name, about=way)
@@ -195,11 +189,11 @@ class Stage:
         self.activations.count_microbatches(-1)
 
 
-def _check_no_hidden_weight(run: _Run, edges: list[Edge]) -> None:
-    leaves = {edge.source for edge in edges if isinstance(edge.source, Leaf)}
-    if leaves.difference([run.entry], [weight.origin for weight in run.layer.weights]):
+def _check_no_hidden_weight(layer: Layer, tape: LayerTape, edges: list[Edge]) -> None:
+    reached = {edge.source for edge in edges if isinstance(edge.source, Leaf)}
+    if reached.difference(tape.entries, [weight.origin for weight in layer.weights]):
         raise UsageError(
-            f"layer {run.layer.name} uses a weight that the trainer cannot see, and so would "
+            f"layer {layer.name} uses a weight that the trainer cannot see, and so would "
             "not train; keep that nn.Parameter in an attribute of an nn.Module, and "
             "compute anything that derives from it inside forward"
         )

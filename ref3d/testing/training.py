@@ -14,6 +14,7 @@ from ref3d.backends.threads import solo
 from ref3d.comm.communicator import Communicator
 from ref3d.errors import UsageError
 from ref3d.nn.module import named_parameters
+from ref3d.nn.trees import tree_map
 from ref3d.sharding.geometry import Sharding
 from ref3d.tensor import Mesh, ParallelTensor
 from ref3d.testing.compare import EXACT, DifferenceError, Held, Tolerance, compare
@@ -56,7 +57,7 @@ def assert_trains_like_dense(
 ) -> None:
     """Take a step on each (inputs, targets) under `layout` and densely, both in float64.
 
-    The loss, the gradients and their norm, the weights and the optimizer's state must agree to
+    The losses, the gradients and their norm, the weights and the optimizer's state must agree to
     1e-9, and replicas bit for bit. `options` go to the `Trainer`.
     """
     args = make_layers, loss, list(batches), layout, options
@@ -102,8 +103,10 @@ def compare_training(
         sharded = Trainer(comm, in_float64, loss, layout=layout, **options)
         dense = Trainer(solo(), in_float64, loss, **options) if comm.rank == 0 else None
         reports: list[StepReport] = []
-        for batch in batches:
-            batch = _float64(as_batch(batch[0])), _float64(as_batch(batch[1]))
+        for given in batches:
+            batch = tree_map(
+                _float64, (as_batch(given[0], "inputs"), as_batch(given[1], "targets"))
+            )
             ours = _snapshots(sharded, batch)
             everyone = _gather(comm, next(ours))
             if dense:
@@ -153,6 +156,7 @@ def _follow(dense: Trainer, leader: "list[Snapshot]") -> None:
 
 
 Snapshot = dict[tuple[str, str], tuple[Sharding, np.ndarray]]  # by (kind, weight's name)
+EXTRA = "extra loss"  # a kind whose names are those given to add_loss
 
 
 def _float64(x: Any) -> Any:
@@ -170,6 +174,7 @@ def _snapshots(trainer: Trainer, batch: tuple[Any, Any]) -> Iterator[Snapshot]:
 
     yield {
         ("loss", ""): (scalar, np.array(result.loss)),
+        **{(EXTRA, name): (scalar, np.array(x)) for name, x in result.extra_losses.items()},
         **tensors("gradient"),
         ("gradient norm", ""): (scalar, np.array(result.grad_norm)),
     }
@@ -188,12 +193,22 @@ def _held(ranks: list[Snapshot], key: tuple[str, str]) -> Held:
     return Held(next(iter(pieces.values()))[0], {rank: piece[1] for rank, piece in pieces.items()})
 
 
+def _name_same_extra_losses(snapshots: list[Snapshot]) -> None:
+    """One that a run has not added is 0 there."""
+    for key in sorted({key for each in snapshots for key in each if key[0] == EXTRA}):
+        for each in snapshots:
+            scalar, _ = each["loss", ""]
+            each.setdefault(key, (scalar, np.array(0.0)))
+
+
 def _compare(report: StepReport, ranks: list[Snapshot], dense: Snapshot) -> None:
     if ("loss", "") in dense:
         report.loss, report.dense_loss = (float(own["loss", ""][1]) for own in (ranks[0], dense))
+        _name_same_extra_losses([*ranks, dense])
     for key, (_, expected) in dense.items():
         kind, name = key
-        label = f"the {kind} of {name}" if name and kind != "weight" else f"the {kind} {name}"
+        is_of_weight = name and kind not in ("weight", EXTRA)
+        label = f"the {kind} of {name}" if is_of_weight else f"the {kind} {name}"
         label = f"at step {report.step}, {label.strip()}"
         held = _held(ranks, key)
         difference = compare(label, held, expected, TOLERANCE, copies=EXACT)

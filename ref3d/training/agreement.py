@@ -3,20 +3,55 @@
 from collections.abc import Sequence
 from typing import Any
 
-from ref3d.arrays import Array, checksum
+from ref3d.arrays import checksum
 from ref3d.comm.communicator import Communicator
-from ref3d.errors import UsageError
+from ref3d.errors import UsageError, UsageTypeError
+from ref3d.nn.trees import named_leaves
 from ref3d.sharding.geometry import PIPELINE_AXIS
+from ref3d.training.batches import Batch, as_batch
 from ref3d.training.model import Model
 from ref3d.training.weights import Weights
 
+SAME_BATCH = "give every rank the same, whole batch, and the trainer will share it out"
 
-def check_same_batch(comm: Communicator, *arrays: Array) -> None:
-    if comm.size > 1 and len(set(comm.share("checksum", tuple(map(checksum, arrays))))) > 1:
-        raise UsageError(
-            "the ranks passed different batches; give every rank the same, whole batch, "
-            "and the trainer will share it out"
-        )
+
+def agreed_batch(comm: Communicator, **given: Any) -> list[Batch]:
+    """The `given` inputs and targets as arrays, once all ranks are known to have the same.
+
+    This comes before any work. With other shapes or keys the ranks would make other calls, and
+    never reach a check at the end of the step.
+    """
+    try:
+        batch = {name: as_batch(value, name) for name, value in given.items()}
+    except UsageTypeError as error:
+        comm.share("checksum", str(error))  # the others may have a good batch, and be waiting
+        raise
+    if comm.size > 1:
+        ranks = comm.share("checksum", _summary(batch))
+        for rank, theirs in enumerate(ranks):
+            if isinstance(theirs, str):
+                raise UsageError(f"the ranks passed different batches; on rank {rank}, {theirs}")
+            if theirs != ranks[0]:
+                how = _difference(dict(ranks[0]), dict(theirs), rank)
+                raise UsageError(f"the ranks passed different batches: {how}; {SAME_BATCH}")
+    return list(batch.values())
+
+
+def _summary(batch: dict[str, Batch]) -> tuple[tuple[str, str], ...]:
+    return tuple(
+        (entry, f"{array.dtype} {array.shape} with checksum {checksum(array):08x}")
+        for name in batch
+        for entry, array in named_leaves(batch[name], name).items()
+    )
+
+
+def _difference(first: dict[str, str], other: dict[str, str], rank: int) -> str:
+    for entry in first | other:
+        ours = first.get(entry, "missing")
+        theirs = other.get(entry, "missing")
+        if ours != theirs:
+            return f"{entry} is {ours} on rank 0, and {theirs} on rank {rank}"
+    return f"ranks 0 and {rank} have their keys in different orders"
 
 
 def check_same_weights(model: Model, weights: Weights) -> None:

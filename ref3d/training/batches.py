@@ -7,52 +7,88 @@ Ten rows, for two replicas and two micro-batches. Each replica gets five, in une
     replica           0       1        0     1
 
 Data parallelism is no more than this: the inputs are Shard(0). Every op keeps them so, the loss
-comes out Partial, and so does each weight's gradient.
+comes out Partial, and so does each weight's gradient. A dict of arrays is cut entry by entry.
 """
 
 import contextlib
-from typing import Any
+from collections.abc import Mapping
+from functools import partial
+from typing import Any, TypeAlias
 
 import numpy as np
 
 from ref3d.arrays import to_host
 from ref3d.errors import UsageError, UsageTypeError
+from ref3d.nn.trees import named_leaves, tree_map
 from ref3d.pipeline.stage import Microbatch
 from ref3d.sharding.placements import Placement, Shard, consecutive, even_sizes, join_each
 from ref3d.tensor import Mesh, ParallelTensor
 from ref3d.tensor.random import Key
 from ref3d.training.layout import BATCH_AXES, SEQUENCE_AXIS, Layout
 
+Batch: TypeAlias = "np.ndarray | dict[Any, Batch]"  # the first dim of each array is the batch
 
-def as_batch(array: Any) -> np.ndarray:
+
+def as_batch(given: Any, name: str) -> Batch:
+    """A tuple or a list is one array, as it is to NumPy."""
+    if isinstance(given, Mapping):
+        return {key: as_batch(value, f"{name}[{key!r}]") for key, value in given.items()}
     with contextlib.suppress(ValueError):  # rows of unequal lengths
-        batch = to_host(array)
-        if not batch.dtype.hasobject:
-            return batch
-    raise UsageTypeError(f"inputs and targets are each one array of numbers, not {array!r:.80}")
+        array = to_host(given)
+        if not array.dtype.hasobject and array.dtype.kind not in "SU":  # nor text
+            return array
+    raise UsageTypeError(
+        "inputs and targets are each one array of numbers, or a dict of such arrays, "
+        f"but {name} is {given!r:.80}"
+    )
 
 
-def cut_inputs(inputs: Any, mesh: Mesh, layout: Layout, key: Key) -> list[Microbatch]:
+def take_rows(batch: Batch, rows: slice | list[int]) -> Batch:
+    return tree_map(lambda array: array[rows], batch)
+
+
+def check_rows(batch: Batch, name: str, rows: int) -> None:
+    for entry, array in named_leaves(batch, name).items():
+        if array.shape[:1] != (rows,):
+            raise UsageError(
+                f"the inputs have {rows} rows, so the {entry} must too, not shape {array.shape}"
+            )
+
+
+def cut_inputs(inputs: Batch, mesh: Mesh, layout: Layout, key: Key) -> list[Microbatch]:
     """A small batch makes fewer micro-batches than asked for, rather than empty ones."""
-    inputs = as_batch(inputs)
-    least_dims = 2 if layout.sequence_parallel else 1
-    if inputs.ndim < least_dims or not len(inputs):
-        wanted = "[batch, seq, ...]" if layout.sequence_parallel else "[batch, ...]"
-        raise UsageError(f"inputs must be an array {wanted} with rows, not of shape {inputs.shape}")
-
     # sizes[m][r] is the number of rows that replica r has in micro-batch m.
-    rows_of_replicas = even_sizes(len(inputs), layout.replicas)
+    rows_of_replicas = even_sizes(_count_rows(inputs, layout), layout.replicas)
     by_replica = [even_sizes(rows, layout.asked_microbatches) for rows in rows_of_replicas]
     sizes = [each for each in zip(*by_replica) if any(each)]
 
     microbatches = []
     for own_sizes, rows in zip(sizes, consecutive(map(sum, sizes))):
-        placements = _rows_by_replica(own_sizes, mesh)
-        if layout.sequence_parallel:
-            placements[SEQUENCE_AXIS] = Shard(1)
-        tensor = ParallelTensor.from_dense(inputs[rows], mesh, placements)
-        microbatches.append(Microbatch(tensor, rows.start, key))
+        shard = partial(_shard, sizes=own_sizes, mesh=mesh, layout=layout)
+        tensors = tree_map(shard, take_rows(inputs, rows))
+        microbatches.append(Microbatch(tensors, rows.start, sum(own_sizes), key))
     return microbatches
+
+
+def _count_rows(inputs: Batch, layout: Layout) -> int:
+    arrays = named_leaves(inputs, "inputs")
+    if not arrays:
+        raise UsageError("inputs is an empty dict; it needs at least one array [batch, ...]")
+    name, first = next(iter(arrays.items()))
+    needs_sequence = layout.sequence_parallel and first is inputs
+    if first.ndim < (2 if needs_sequence else 1) or not len(first):
+        wanted = "[batch, seq, ...]" if needs_sequence else "[batch, ...]"
+        raise UsageError(f"{name} must be an array {wanted} with rows, not of shape {first.shape}")
+    check_rows(inputs, "inputs", len(first))
+    return len(first)
+
+
+def _shard(array: np.ndarray, sizes: tuple[int, ...], mesh: Mesh, layout: Layout) -> ParallelTensor:
+    placements = _rows_by_replica(sizes, mesh)
+    # Dim 1 may be something other than the sequence. No harm: a placement changes no value.
+    if layout.sequence_parallel and array.ndim > 1:
+        placements[SEQUENCE_AXIS] = Shard(1)
+    return ParallelTensor.from_dense(array, mesh, placements)
 
 
 def _rows_by_replica(sizes: tuple[int, ...], mesh: Mesh) -> dict[str, Placement]:

@@ -9,14 +9,15 @@ from typing import TypeAlias
 from ref3d.backends.threads import solo
 from ref3d.errors import UsageError, UsageTypeError
 from ref3d.nn.module import Parameter, named_parameters
+from ref3d.nn.trees import Tree
 from ref3d.pipeline.assignment import assign_to_stages
 from ref3d.pipeline.stage import Layer
 from ref3d.sharding.geometry import PIPELINE_AXIS, Coords
 from ref3d.sharding.placements import Replicate
-from ref3d.tensor import Mesh, ParallelTensor
+from ref3d.tensor import Mesh
 from ref3d.training.layout import MODEL_AXES, Layout
 
-Function: TypeAlias = Callable[[ParallelTensor], ParallelTensor]
+Function: TypeAlias = Callable[[Tree], Tree]
 Layers: TypeAlias = Sequence[Function] | Mapping[str, Function]
 
 

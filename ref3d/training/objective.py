@@ -4,101 +4,133 @@ The user's loss is a mean over the targets that count. A mean of such means is w
 micro-batches hold unequal numbers of them, so each is weighed by its share:
 
     loss = Σ (targets that count in the micro-batch / those in the batch) × its loss
+
+An extra loss (`nn.add_loss`) has a value for each row, and all rows of the batch weigh the same.
 """
 
+import math
+from collections.abc import Callable
 from dataclasses import replace
 from functools import partial
-from typing import Any
+from typing import Any, TypeAlias
 
 import numpy as np
 
-from ref3d.arrays import is_float, wide_dtype
 from ref3d.errors import UsageError, UsageTypeError
 from ref3d.nn.loss import IGNORE_INDEX, cross_entropy
+from ref3d.nn.running import running
+from ref3d.nn.trees import Tree, tree_map
 from ref3d.pipeline.stage import Layer, Microbatch
-from ref3d.sharding.geometry import PIPELINE_AXIS
 from ref3d.sharding.placements import consecutive
 from ref3d.tensor import Mesh, ParallelTensor
-from ref3d.training.batches import as_batch
+from ref3d.tensor.autograd import recording
+from ref3d.training.batches import Batch, check_rows, take_rows
 from ref3d.training.loss_probe import Loss as Loss
 from ref3d.training.loss_probe import LossProbe
+
+Count: TypeAlias = Callable[[Any], Any]  # from some rows of the targets to a number
 
 NOT_A_MEAN = (
     "the loss is not a mean over the targets that count, so the result would depend on the "
     "number of micro-batches: {evidence}. If it sums, divide by the number of targets; if it "
-    "ignores some value, pass that as the Trainer's ignore_index (now {ignore_index}); "
+    "ignores some value, pass that as the Trainer's ignore_index (now {ignore_index}); if it "
+    "divides by something else, such as a mask's sum, have the Trainer's count= return that; "
     "or else use microbatches=1"
 )
 
 
 class Objective:
-    def __init__(self, loss: Loss, ignore_index: int | None, mesh: Mesh) -> None:
+    def __init__(
+        self, loss: Loss, ignore_index: int | None, count: Count | None, mesh: Mesh
+    ) -> None:
+        if count is not None and not callable(count):
+            raise UsageTypeError(
+                f'count must be a function, such as lambda t: t["mask"].sum(), not {count!r}'
+            )
         self._loss = loss
         self._ignore_index = ignore_index
+        self._users_count = count
         self._mesh = mesh
-        self._is_known_mean = loss is cross_entropy and ignore_index == IGNORE_INDEX
-        self._output_row: np.ndarray | None = None  # on the last stage: an array like one of them
+        self._is_known_mean = loss is cross_entropy and ignore_index == IGNORE_INDEX and not count
+        self._probe: LossProbe | None = None  # while the loss is being tested
 
     def attach(
-        self, microbatches: list[Microbatch], targets: Any, scale: float
+        self, microbatches: list[Microbatch], targets: Batch, scale: float
     ) -> list[Microbatch]:
         """Give each micro-batch a last layer that computes its loss, and its share of the whole."""
-        targets = as_batch(targets)
-        spans = consecutive(each.inputs.shape[0] for each in microbatches)
-        if targets.shape[:1] != (spans[-1].stop,):
-            raise UsageError(
-                f"the inputs have {spans[-1].stop} rows, so the targets must too, "
-                f"not {targets.shape}"
-            )
-        counts = self._count_by_row(targets)
+        spans = consecutive(each.rows for each in microbatches)
+        all_rows = spans[-1].stop
+        check_rows(targets, "targets", all_rows)
+        counts = [self._count(targets, rows) for rows in spans]
+        total = sum(counts)
+        if len(spans) > 1 and self._users_count:
+            _check_adds_up(total, whole=self._count(targets, slice(0, all_rows)))
+        must_test = not self._is_known_mean and len(spans) > 1 and total > 0
+        self._probe = LossProbe(self._loss, targets, all_rows, self._mesh) if must_test else None
+
         attached = []
-        for microbatch, rows in zip(microbatches, spans):
-            count = int(counts[rows].sum())
-            if count == 0:  # the user's mean may be 0 / 0, and 0 × NaN is no better
-                attached.append(replace(microbatch, loss=Layer("loss", _no_loss), share=0.0))
-                continue
+        for microbatch, rows, count in zip(microbatches, spans, counts):
             # Replicated, so that the loss can count its targets without asking other replicas.
-            own_targets = ParallelTensor.from_dense(targets[rows], self._mesh)
-            loss = Layer("loss", partial(self._mean_loss, own_targets))
-            attached.append(replace(microbatch, loss=loss, share=count / int(counts.sum()) * scale))
+            replicate = partial(ParallelTensor.from_dense, mesh=self._mesh)
+            own_targets = tree_map(replicate, take_rows(targets, rows))
+            loss = Layer("loss", partial(self._mean_loss, own_targets, rows, count))
+            share = count / total * scale if count else 0.0
+            attached.append(replace(microbatch, loss=loss, share=share, row_share=scale / all_rows))
         return attached
 
-    def _count_by_row(self, targets: np.ndarray) -> np.ndarray:
-        counted = np.ones(targets.shape, bool)
-        if self._ignore_index is not None and targets.dtype.kind in "iu":
-            counted = targets != self._ignore_index
-        return counted.sum(tuple(range(1, targets.ndim)))
+    def _count(self, targets: Batch, rows: slice) -> float:
+        """How many targets count in these rows."""
+        own = take_rows(targets, rows)
+        if self._users_count:
+            return _checked_count(self._users_count(own))
+        if isinstance(own, dict):
+            return rows.stop - rows.start
+        if self._ignore_index is not None and own.dtype.kind in "iu":
+            return int(np.count_nonzero(own != self._ignore_index))
+        return own.size
 
-    def _mean_loss(self, targets: ParallelTensor, outputs: ParallelTensor) -> ParallelTensor:
+    def _mean_loss(self, targets: Tree, rows: slice, count: float, outputs: Tree) -> ParallelTensor:
+        if self._probe and recording.get():
+            self._probe.observe(outputs, rows)
+        if count == 0:  # the user's mean may be 0 / 0, and 0 × NaN is no better
+            return ParallelTensor.zeros((), self._mesh)
         value = self._loss(outputs, targets)
         if not isinstance(value, ParallelTensor) or value.shape != ():
             raise UsageTypeError(
                 "the loss must return a ParallelTensor of shape (), its mean over the targets, "
                 f"not {value!r}"
             )
-        if is_float(outputs.dtype) and outputs.shape[:1] == targets.shape[:1]:
-            one = np.ones((), wide_dtype(outputs.dtype))
-            self._output_row = np.broadcast_to(one, outputs.shape[1:])
+        microbatch = running.get()
+        if microbatch and microbatch.extra_losses:
+            raise UsageError(
+                "the loss calls add_loss, but a micro-batch in which no target counts skips the "
+                "loss, and would lose that term; call add_loss in a last layer instead"
+            )
         return value
 
-    def check_is_a_mean(self, microbatches: list[Microbatch], targets: Any) -> None:
+    def check_is_a_mean(self) -> None:
         """The first time that it matters, test the loss. All ranks call this, after a forward."""
-        any_target_counts = any(each.share for each in microbatches)
-        if self._is_known_mean or len(microbatches) == 1 or not any_target_counts:
+        if self._probe is None:
             return
-        evidence = None
-        if self._output_row is not None:
-            targets = as_batch(targets)
-            stage = self._mesh.group(*(a for a in self._mesh.shape if a != PIPELINE_AXIS))
-            # Each rank takes equally many of the rows, in case the loss communicates.
-            turns = range(0, len(targets), stage.size)
-            own_rows = [(turn + stage.rank) % len(targets) for turn in turns]
-            probe = LossProbe(self._loss, self._output_row, targets, self._mesh)
-            evidence = probe.disproof(self._count_by_row(targets), own_rows)
+        evidence = self._probe.disproof(self._count)
+        self._probe = None
         for found in filter(None, self._mesh.comm.share("loss check", evidence)):
             raise UsageError(NOT_A_MEAN.format(evidence=found, ignore_index=self._ignore_index))
         self._is_known_mean = True
 
 
-def _no_loss(outputs: ParallelTensor) -> ParallelTensor:
-    return ParallelTensor.zeros((), outputs.mesh)
+def _checked_count(value: Any) -> float:
+    is_number = np.ndim(value) == 0 and np.asarray(value).dtype.kind not in "OSUc"
+    if not is_number or not 0 <= float(value) < math.inf:
+        raise UsageError(
+            f"count must return one number, 0 or more, such as a mask's sum, not {value!r:.80}"
+        )
+    return float(value)
+
+
+def _check_adds_up(of_microbatches: float, whole: float) -> None:
+    if not math.isclose(of_microbatches, whole, rel_tol=1e-3):  # a float16 sum rounds by half that
+        raise UsageError(
+            f"count gives {whole:g} for the batch, but {of_microbatches:g} in all for its "
+            "micro-batches, so the result would depend on their number; make it a sum over rows"
+        )

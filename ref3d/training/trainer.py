@@ -10,9 +10,9 @@ Each kind of parallelism enters at one place, and the step itself names no axis:
 
 import math
 import os
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from contextlib import AbstractContextManager
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 from time import perf_counter
 from typing import Any
@@ -26,6 +26,7 @@ from ref3d.errors import UsageError, UsageTypeError, check_choice, check_number
 from ref3d.models.tokenizer import Tokenizer
 from ref3d.nn.loss import IGNORE_INDEX
 from ref3d.nn.module import evaluating
+from ref3d.nn.trees import Tree
 from ref3d.pipeline.activations import Activations
 from ref3d.pipeline.executor import Executor
 from ref3d.pipeline.stage import Microbatch, Stage
@@ -35,18 +36,25 @@ from ref3d.tensor.autograd import recording, selective, setting
 from ref3d.tensor.random import Key, check_key
 from ref3d.trace.recorder import scope
 from ref3d.training import inspection, saving
-from ref3d.training.agreement import check_same_batch, check_same_weights
-from ref3d.training.batches import as_batch, cut_inputs
+from ref3d.training.agreement import agreed_batch, check_same_weights
+from ref3d.training.batches import Batch, cut_inputs
 from ref3d.training.checkpoint import Checkpoint
 from ref3d.training.gradients import Gradients
 from ref3d.training.layout import Layout
 from ref3d.training.memory import Memory, check_fits
 from ref3d.training.model import Layers, Model
-from ref3d.training.objective import Loss, Objective
+from ref3d.training.objective import Count, Loss, Objective
 from ref3d.training.optimizers import AdamW, Optimizer
 from ref3d.training.precision import LossScale
+from ref3d.training.predictions import join_outputs
 from ref3d.training.tied import TiedWeights
-from ref3d.training.totals import sum_over_ranks, term_of_loss, term_of_squared_norm
+from ref3d.training.totals import (
+    sum_by_name,
+    sum_over_ranks,
+    term_of_loss,
+    term_of_squared_norm,
+    terms_of_extra_losses,
+)
 from ref3d.training.weights import Weights
 
 
@@ -57,6 +65,7 @@ class StepResult:
     grad_norm: float  # before clipping; if it is not finite, the weights were left alone
     lr: float
     seconds: float
+    extra_losses: dict[str, float] = field(hash=False)  # from `nn.add_loss`; no part of `loss`
 
 
 @dataclass(frozen=True)
@@ -76,10 +85,14 @@ class Stats:
 class Trainer:
     """Trains the layers that `make_layers(mesh)` returns, as a list or a dict by name.
 
-    Every rank makes a trainer, and passes the same whole batch to each call. A layer is a module
-    or a function, from one tensor to another. `loss(outputs, targets)` returns the *mean* over
-    those targets that are not `ignore_index`. `clip` limits the gradient's global norm. `seed`
-    is for dropout. A `loss_scale` is needed only by float16, which gets one by default.
+    Every rank makes a trainer, and passes the same whole batch to each call: inputs and targets
+    that are each an array or a dict of arrays. A layer is a module or a function. It takes and
+    returns a tensor, or tuples and dicts of them.
+
+    `loss(outputs, targets)` returns the *mean* over the targets that count, and `count(targets)`
+    says how many those are. By default they are an array's elements that are not `ignore_index`,
+    or a dict's rows. `clip` limits the gradient's global norm. `seed` is for dropout. A
+    `loss_scale` is needed only by float16, which gets one by default.
     """
 
     def __init__(
@@ -94,6 +107,7 @@ class Trainer:
         seed: Key = 0,
         ignore_index: int | None = IGNORE_INDEX,
         loss_scale: LossScale | None = None,
+        count: Count | None = None,
     ) -> None:
         _check_arguments(comm, make_layers, loss, layout, optimizer, clip, loss_scale)
         self.layout = layout or Layout()
@@ -116,7 +130,7 @@ class Trainer:
         own_layers = self.model.layers_of(self._pipeline.rank)
         self._gradients = Gradients(self.weights, own_layers, self.layout)
         self._tied = TiedWeights(self.model, self.weights)
-        self._objective = Objective(loss, ignore_index, self.mesh)
+        self._objective = Objective(loss, ignore_index, count, self.mesh)
         self._activations = Activations(self.mesh.recorder)
         self._stages = {
             number: Stage(
@@ -134,7 +148,6 @@ class Trainer:
         self.steps_taken = 0
         self._updates = 0  # the steps that were not skipped
         self._last_scale = 1.0  # of the gradients that the weights hold
-        self._has_stepped = False
         self._seconds = 0.0
         self._comm_stats = CommStats()
         if self.mesh.recorder:
@@ -147,7 +160,7 @@ class Trainer:
 
     def step(self, inputs: Any, targets: Any) -> StepResult:
         """Take one optimizer step on this global batch."""
-        self._check_step(inputs, targets)
+        self._check_step()
         step = self.steps_taken + 1
         lr = self._learning_rate(step)
         began = perf_counter()
@@ -158,15 +171,17 @@ class Trainer:
             self._phase(f"step {step}", "The ranks take one optimizer step", "step"),
             np.errstate(over=overflow, invalid=overflow),
         ):
-            loss, norm = self._step(inputs, targets, step, lr)
+            inputs, targets = agreed_batch(self.mesh.comm, inputs=inputs, targets=targets)
+            loss, extra_losses, norm = self._step(inputs, targets, step, lr)
         seconds = perf_counter() - began
         self.steps_taken = step
-        self._has_stepped = True
         self._seconds += seconds
         self._comm_stats += self.mesh.comm.stats() - comm_before
-        return StepResult(step, loss, norm, lr, seconds)
+        return StepResult(step, loss, norm, lr, seconds, extra_losses)
 
-    def _step(self, inputs: Any, targets: Any, step: int, lr: float) -> tuple[float, float]:
+    def _step(
+        self, inputs: Batch, targets: Batch, step: int, lr: float
+    ) -> tuple[float, dict[str, float], float]:
         # In float16, backward starts from a multiple of the loss, so that small gradients survive.
         scale = self._last_scale = self.loss_scale.value if self.loss_scale else 1.0
         microbatches = self._cut(inputs, targets, step, scale)
@@ -174,7 +189,7 @@ class Trainer:
         # Forward and backward. The gradients start to be summed while backward goes on.
         self._gradients.begin(len(microbatches))
         losses = self._run(microbatches, training=True)
-        self._objective.check_is_a_mean(microbatches, targets)
+        self._objective.check_is_a_mean()
 
         with self._phase("sum gradients", "Every copy of a weight gets the same, summed gradient"):
             self._gradients.finish()
@@ -183,7 +198,11 @@ class Trainer:
         with self._phase("loss and norm", "All ranks learn the norm, and so clip or skip alike"):
             own_loss = term_of_loss(microbatches, losses)
             own_squares = term_of_squared_norm(self._tied.each_gradient_once())
-            loss, squared_norm = sum_over_ranks(self.mesh, own_loss, own_squares)
+            own_extra = terms_of_extra_losses(microbatches)
+            loss, squared_norm, any_extra = sum_over_ranks(
+                self.mesh, own_loss, own_squares, len(own_extra)
+            )
+            extra_losses = sum_by_name(self.mesh, own_extra) if any_extra else {}
             loss /= scale
             norm = math.sqrt(squared_norm) / scale
 
@@ -193,14 +212,14 @@ class Trainer:
                 self.weights.update(self._clipping(norm) / scale, lr, self._updates)
             if self.loss_scale:
                 self.loss_scale = self.loss_scale._after(overflowed=not math.isfinite(norm))
-        return loss, norm
+        return loss, extra_losses, norm
 
-    def _cut(self, inputs: Any, targets: Any, step: int, scale: float) -> list[Microbatch]:
+    def _cut(self, inputs: Batch, targets: Batch, step: int, scale: float) -> list[Microbatch]:
         with self._phase("cut the batch", "Each replica takes its rows of each micro-batch"):
             microbatches = cut_inputs(inputs, self.mesh, self.layout, key=(self._seed, step))
             return self._objective.attach(microbatches, targets, scale)
 
-    def _run(self, microbatches: list[Microbatch], training: bool) -> list[ParallelTensor]:
+    def _run(self, microbatches: list[Microbatch], training: bool) -> list[Tree]:
         """Put the micro-batches through the pipeline. The last stage gets their outputs."""
         executor = Executor(self.model.schedule, self._stages, self.mesh, microbatches)
         try:
@@ -226,7 +245,7 @@ class Trainer:
             raise UsageError(f"the learning rate of step {step} is {lr}; it must be 0 or more")
         return float(lr)
 
-    def _check_step(self, inputs: Any, targets: Any) -> None:
+    def _check_step(self) -> None:
         for weight in self.weights:
             origin = self._gradients.accumulators.get(weight)
             if not weight.is_as_shown() or weight.parameter.origin is not origin:
@@ -239,8 +258,6 @@ class Trainer:
                 "a Trainer keeps the layout and the optimizer that it was made with; "
                 "to vary the learning rate, give lr as a function of the step"
             )
-        if not self._has_stepped:
-            check_same_batch(self.mesh.comm, as_batch(inputs), as_batch(targets))
 
     def _phase(self, name: str, about: str, kind: str = "phase") -> AbstractContextManager[Any]:
         """A fold in the trace, if there is one."""
@@ -249,26 +266,34 @@ class Trainer:
     # Forward alone
 
     def evaluate(self, inputs: Any, targets: Any) -> float:
-        """The loss on this global batch, with dropout off."""
+        """The loss on this global batch, with dropout off, and without any extra losses."""
         with self._phase("evaluate", "The ranks find the loss, by forward passes alone"):
+            inputs, targets = agreed_batch(self.mesh.comm, inputs=inputs, targets=targets)
             microbatches = self._cut(inputs, targets, self.steps_taken, scale=1.0)
             losses = self._run(microbatches, training=False)
             return sum_over_ranks(self.mesh, term_of_loss(microbatches, losses))[0]
 
-    def predict(self, inputs: Any) -> np.ndarray:
+    def predict(self, inputs: Any) -> Any:
         """The last layer's outputs for this global batch, whole on every rank, with dropout off."""
         with self._phase("predict", "The ranks find the outputs, by forward passes alone"):
+            [inputs] = agreed_batch(self.mesh.comm, inputs=inputs)
             microbatches = cut_inputs(inputs, self.mesh, self.layout, self._seed)
-            outputs = [y.to_dense() for y in self._run(microbatches, training=False)]
-            whole = np.concatenate(outputs) if outputs else None
-            return self._pipeline.broadcast(whole, root=self.model.schedule.owners[-1])
+            outputs = self._run(microbatches, training=False)
+            return join_outputs(outputs, self._pipeline, root=self.model.schedule.owners[-1])
 
     # The state, out and in
 
-    def dense_weights(self) -> dict[str, np.ndarray]:
-        """Every weight by name, whole on every rank. This gathers the model: keep it small."""
+    def dense_weights(self, names: Iterable[str] | None = None) -> dict[str, np.ndarray]:
+        """Weights by name, whole on every rank. With no `names`, this gathers the whole model."""
+        if isinstance(names, str):
+            raise UsageTypeError(f"dense_weights takes a list of names, such as [{names!r}]")
+        wanted = set(self.model.weights if names is None else names)
+        for name in wanted.difference(self.model.weights):
+            check_choice("weight", name, self.model.weights)
         dense = {}
-        for name, parameter in self.model.weights.items():
+        for name, parameter in self.model.weights.items():  # in one order on every rank
+            if name not in wanted:
+                continue
             root = self.model.holders[parameter][0]
             whole = parameter.to_dense() if self._pipeline.rank == root else None
             dense[name] = self._pipeline.broadcast(whole, root)

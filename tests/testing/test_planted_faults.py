@@ -11,10 +11,12 @@ import local_matmuls
 import numpy as np
 import pytest
 from support import TINY, check_gpt
+from tree_model import check_trees
 
 from ref3d import ParallelTensor, Partial, Replicate, Shard, nn
 from ref3d.comm import link
 from ref3d.nn import loss
+from ref3d.nn.layer_tape import LayerTape
 from ref3d.ops import along, elementwise, reductions
 from ref3d.pipeline.stage import Stage
 from ref3d.tensor import local_map, tensor
@@ -31,6 +33,10 @@ from ref3d.training.tied import TiedWeights
 def check_training():
     layout = Layout(tp=2, pp=2, dp=2, zero=1, sequence_parallel=True, recompute="full")
     check_gpt(replace(TINY, layers=2, heads=4, dropout=0.2), layout, optimizer=SGD(0.5))
+
+
+def check_own_model():
+    check_trees(Layout(pp=2, dp=2, recompute="full"), optimizer=SGD(0.5))
 
 
 def check_tensors():
@@ -228,9 +234,9 @@ def random_numbers_by_local_index(right, field, xp, drop):
     return right(replace(field, slices=from_zero), xp, drop)
 
 
-@fault(check_training, Stage, "_random_numbers_of")
-def one_dropout_mask_for_all_microbatches(right, stage, microbatch, layer):
-    return right(stage, replace(microbatch, first_row=0), layer)
+@fault(check_training, Stage, "_call")
+def one_dropout_mask_for_all_microbatches(right, stage, layer, microbatch, x):
+    return right(stage, layer, replace(microbatch, first_row=0), x)
 
 
 @fault(check_training, Stage, "_layer_backward")
@@ -238,7 +244,30 @@ def recomputation_draws_a_new_mask(right, stage, run, microbatch, *rest):
     return right(stage, run, replace(microbatch, key=99), *rest)
 
 
-@pytest.mark.parametrize("check", [check_tensors, check_numpy, check_local_map, check_training])
+# Trees and extra losses
+
+
+@fault(check_own_model, Stage, "_recompute")
+def an_extra_loss_counted_again_in_recomputation(right, stage, run, microbatch):
+    tape = right(stage, run, microbatch)
+    microbatch.extra_losses.extend(tape.extra_losses)
+    return tape
+
+
+@fault(check_own_model, Stage, "_recompute")
+def an_extra_loss_without_its_gradient_after_recomputation(right, stage, run, microbatch):
+    return replace(right(stage, run, microbatch), extra_losses=[])
+
+
+@fault(check_own_model, LayerTape, "start_backward")
+def an_extra_loss_averaged_over_each_microbatch(right, tape, gradients, row_share):
+    rows = [each.per_row.shape[0] for each in tape.extra_losses]
+    return right(tape, gradients, 1 / rows[0] if rows else row_share)
+
+
+@pytest.mark.parametrize(
+    "check", [check_tensors, check_numpy, check_local_map, check_training, check_own_model]
+)
 def test_with_no_fault_the_checks_pass(check):
     assert check() is None
 

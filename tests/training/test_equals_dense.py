@@ -7,8 +7,10 @@ import pytest
 from hypothesis import event, given, seed
 from hypothesis import strategies as st
 from support import TINY, check_gpt, examples, roughen, token_batches, with_trainer
+from tree_model import LAYERS, check_trees, tree_batch, tree_trainer
 
 from ref3d import ParallelTensor, launch, nn
+from ref3d.nn.trees import leaves
 from ref3d.pipeline import Action, Schedule
 from ref3d.pipeline.schedules import SCHEDULES
 from ref3d.testing import assert_trains_like_dense
@@ -180,3 +182,50 @@ def test_evaluation_prediction_and_gathered_weights_equal_dense(layout):
     for results in with_trainer(use, layout, DROPPING):
         for result, right in zip(results, expected):
             np.testing.assert_allclose(result, right, rtol=1e-9, atol=1e-10)
+
+
+TREE_RUNS = layouts(layers=LAYERS), st.integers(1, 9), OPTIMIZERS, st.integers(0, 99)
+
+
+def check_drawn_trees(layout, rows, optimizer, order_seed):
+    check_trees(layout, rows, optimizer=optimizer, order_seed=order_seed)
+
+
+@examples(10)
+@given(*TREE_RUNS)
+def test_dict_batches_trees_and_extra_losses_train_like_dense(layout, rows, optimizer, order_seed):
+    check_drawn_trees(layout, rows, optimizer, order_seed)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("part", range(2))
+def test_trees_train_like_dense_under_many_more_layouts(part):
+    seed(part)(examples(100)(given(*TREE_RUNS)(check_drawn_trees)))()
+
+
+@pytest.mark.parametrize(("index", "schedule"), list(enumerate(SCHEDULES)))
+def test_trees_cross_every_border_under_every_schedule(index, schedule):
+    pp = LAYERS // (SCHEDULES[schedule][1] or 2)  # so that each layer is a stage
+    recompute = "full" if index % 2 else "none"
+    check_trees(Layout(pp=pp, microbatches=3, schedule=schedule, recompute=recompute))
+
+
+def test_trees_cross_between_real_processes():
+    layout = Layout(pp=3, dp=2, schedule="zb-v", zero=3, recompute="full")
+    check_trees(layout, backend="shm")
+
+
+@examples(4)
+@given(layouts(layers=LAYERS))
+def test_evaluation_and_prediction_of_trees_equal_dense(layout):
+    inputs, targets = tree_batch(5, seed=0)
+
+    def use(comm, layout):
+        trainer = tree_trainer(comm, layout)
+        return trainer.evaluate(inputs, targets), trainer.predict(inputs)
+
+    [expected] = launch(use, 1, args=(Layout(),), backend="threads")
+    for results in launch(use, layout.world_size, args=(layout,), backend="threads"):
+        assert list(results[1]) == ["logits", "visible", "pooled"]
+        for result, right in zip(leaves(results), leaves(expected), strict=True):
+            np.testing.assert_allclose(result, right, rtol=1e-9, atol=1e-10, strict=True)
