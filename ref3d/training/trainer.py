@@ -199,9 +199,8 @@ class Trainer:
             own_loss = term_of_loss(microbatches, losses)
             own_squares = term_of_squared_norm(self._tied.each_gradient_once())
             own_extra = terms_of_extra_losses(microbatches)
-            loss, squared_norm, any_extra = sum_over_ranks(
-                self.mesh, own_loss, own_squares, len(own_extra)
-            )
+            own = own_loss, own_squares, len(own_extra)
+            loss, squared_norm, any_extra = sum_over_ranks(self.mesh, *own)
             extra_losses = sum_by_name(self.mesh, own_extra) if any_extra else {}
             loss /= scale
             norm = math.sqrt(squared_norm) / scale
