@@ -12,7 +12,7 @@ import math
 import os
 from collections.abc import Callable, Iterable, Mapping
 from contextlib import AbstractContextManager
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from pathlib import Path
 from time import perf_counter
 from typing import Any
@@ -59,13 +59,18 @@ from ref3d.training.weights import Weights
 
 
 @dataclass(frozen=True)
-class StepResult:
+class StepFigures:
+    """The numbers that every step has. As a dict, they are a line of the metrics file."""
+
     step: int  # from 1
     loss: float
     grad_norm: float  # before clipping; if it is not finite, the weights were left alone
     lr: float
     seconds: float
-    extra_losses: dict[str, float] = field(hash=False)  # from `nn.add_loss`; no part of `loss`
+
+
+class StepResult(StepFigures):
+    extra_losses: dict[str, float]  # from `nn.add_loss`, by name; they are no part of `loss`
 
 
 @dataclass(frozen=True)
@@ -177,7 +182,9 @@ class Trainer:
         self.steps_taken = step
         self._seconds += seconds
         self._comm_stats += self.mesh.comm.stats() - comm_before
-        return StepResult(step, loss, norm, lr, seconds, extra_losses)
+        result = StepResult(step, loss, norm, lr, seconds)
+        result.extra_losses = extra_losses
+        return result
 
     def _step(
         self, inputs: Batch, targets: Batch, step: int, lr: float
