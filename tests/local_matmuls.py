@@ -62,5 +62,20 @@ def all_on_the_last_rank(mesh, x, w):
     return np.concatenate(rows) @ w if tp.rank == last else np.zeros((0, w.shape[1]))
 
 
+@local_map(inputs=[ROWS], output=ROWS)
+def halo(mesh, x):
+    """No matmul, but twice the element before plus three times the one after, round a ring."""
+    tp = mesh.group("tp")
+    left, right = (tp.rank - 1) % tp.size, (tp.rank + 1) % tp.size
+    first = tp.isendrecv(x[:1], left, left)
+    last = tp.isendrecv(x[-1:], right, right)
+    if tp.rank % 2:
+        last.wait()
+    # With one or two ranks, both neighbours are the same rank, and its first element comes first.
+    before, after = (first, last) if tp.size > 2 else (last, first)
+    padded = np.concatenate([before.wait(), x, after.wait()])
+    return 2 * padded[:-2] + 3 * padded[2:]
+
+
 MATMULS = [row_parallel, left_pending, scattered, gathered, traded, of_terms, round_a_ring]
 MATMULS += [all_on_the_last_rank]

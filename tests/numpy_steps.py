@@ -151,7 +151,11 @@ def _(r, x, f):
 
 @step("clip")
 def _(r, x, f):
-    return f(x, r.choice([None, -0.3]), r.broadcastable(x) if r.flip() else r.choice([None, 0.4]))
+    return f(
+        x,
+        r.broadcastable(x) if r.flip() else r.choice([None, -0.3]),
+        r.broadcastable(x) if r.flip() else r.choice([None, 0.4]),
+    )
 
 
 @step("tril triu")
@@ -179,7 +183,7 @@ def _(r, x, f):
     return f(x, axis=r.dims(x), keepdims=r.flip(), **options)
 
 
-@step("mean ptp")
+@step("mean ptp nanmean nansum")
 def _(r, x, f):
     x = filled(r, x, 0)
     return f(x, r.dims(x), keepdims=r.flip())
@@ -321,6 +325,11 @@ def _(r, x, f):
     return f(x, r.randint(-2, 2), *r.sample(range(x.ndim), 2))
 
 
+@step("diag")
+def _(r, x, f):
+    return f(x if x.ndim == 2 else x.ravel()[:5], r.randint(-2, 2))
+
+
 # Shapes
 
 as_written("ravel", lambda f, x: f(x))
@@ -412,6 +421,11 @@ def _(r, x, f):
     return f(parts_like(r, x, None), r.randint(-x.ndim - 1, x.ndim))
 
 
+@step("append")
+def _(r, x, f):
+    return f(x, r.other(r.shape()))
+
+
 @step("hstack vstack")
 def _(r, x, f):
     return f(parts_like(r, x, None))
@@ -450,6 +464,10 @@ def _(r, x, f):
 @step("flip")
 def _(r, x, f):
     return f(x, r.dims(x))
+
+
+as_written("flipud fliplr", lambda f, x: f(with_dims(x, 2)))
+as_written("flatnonzero", lambda f, x: f(whole(x)))
 
 
 @step("tile")

@@ -33,7 +33,7 @@ from ref3d.nn.embedding import embed
 from ref3d.nn.linear import as_tensor, project
 from ref3d.sharding.placements import Replicate, Shard
 from ref3d.tensor import Mesh, ParallelTensor
-from ref3d.tensor.op import explicit
+from ref3d.tensor.fitting import explicit
 from ref3d.tensor.random import Key
 
 DTYPES = ("float64", "float32", "bfloat16", "float16")

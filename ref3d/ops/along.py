@@ -42,7 +42,9 @@ def softmax(x: Array, *, dims: Dims) -> Array:
 
 @softmax.gradient("x")
 def _(g: Array, out: Array, dims: Dims) -> Array:
-    g = namespace(g).where(out == 0, 0, g)  # what a score of -inf has masked out has no say
+    xp = namespace(g)
+    g = xp.where(out == 0, 0, g)  # what a score of -inf has masked out has no say
+    out = xp.where((out != out) & (g == 0), 0, out)  # nor has a row that is all -inf, and unused
     return out * (g - (g * out).sum(dims, keepdims=True))
 
 

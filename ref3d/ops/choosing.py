@@ -13,11 +13,12 @@ from ref3d.arrays import Array, is_float, namespace
 from ref3d.errors import UsageError, UsageTypeError, whole_number
 from ref3d.ops.elementwise import SENDS, elementwise, passing
 from ref3d.ops.lookup import nonzero
-from ref3d.ops.operands import as_tensors
+from ref3d.ops.operands import as_tensor_beside, as_tensors
 from ref3d.ops.views import broadcast_to
+from ref3d.sharding.rules import Rule
 from ref3d.tensor import ParallelTensor
 from ref3d.tensor.library import implements
-from ref3d.tensor.op import Context, custom_op
+from ref3d.tensor.op import Context, Op, custom_op
 
 elementwise(".relu", lambda x: namespace(x).maximum(x, 0), x=lambda g, out: passing(g, out > 0))
 
@@ -36,76 +37,89 @@ for _name in "maximum minimum fmax fmin".split():
     )
 
 
-@custom_op("..., ..., ... -> ...")
-def where(condition: Array, a: Array, b: Array) -> Array:
+@partial(Op, name="where", rule=Rule("..., ..., ... -> ..."))
+def _where(condition: Array, a: Array, b: Array) -> Array:
     return namespace(condition).where(condition, a, b)
 
 
-@where.gradient("a")
+@_where.gradient("a")
 def _(g: Array, condition: Array) -> Array:
     return passing(g, condition)
 
 
-@where.gradient("b")
+@_where.gradient("b")
 def _(g: Array, condition: Array) -> Array:
     return passing(g, ~condition)
 
 
 @implements("where", SENDS)
-def choose(condition: Any, x: Any = None, y: Any = None) -> Any:
+def where(condition: Any, x: Any = None, y: Any = None) -> Any:
     if x is None and y is None:
         return nonzero(condition)
     if x is None or y is None:
         raise UsageError("np.where takes a condition alone, or with both of the values to choose")
-    anchor = next(each for each in (condition, x, y) if isinstance(each, ParallelTensor))
-    condition, _ = as_tensors(condition, anchor)
-    return where(condition.astype(bool), x, y)
+    return _where(as_tensor_beside(condition, x, y).astype(bool), x, y)
+
+
+@partial(Op, name="clip", rule=Rule("..., ..., ... -> ..."))
+def _clip(x: Array, lower: Array, upper: Array) -> Array:
+    xp = namespace(x)
+    raised = x.copy() if lower is None else xp.maximum(x, lower)
+    return raised if upper is None else xp.minimum(raised, upper)
+
+
+@_clip.gradient("x")
+def _(g: Array, x: Array, out: Array) -> Array:
+    return passing(g, x == out)  # a value that lies on a bound counts as inside
+
+
+@_clip.gradient("lower")
+def _(g: Array, x: Array, lower: Array, out: Array) -> Array:
+    return passing(g, (x != out) & (lower == out))
+
+
+@_clip.gradient("upper")
+def _(g: Array, x: Array, lower: Array, out: Array) -> Array:
+    return passing(g, (x != out) & (out != lower))
 
 
 @implements("clip", SENDS)
 def clip(
     a: Any, a_min: Any = None, a_max: Any = None, *, min: Any = None, max: Any = None
 ) -> ParallelTensor:
-    """A value that lies on a bound counts as inside, and keeps its whole gradient."""
     lower = a_min if min is None else min
     upper = a_max if max is None else max
-    if lower is None and upper is None:
-        return a.copy()
-    if not isinstance(a, ParallelTensor):
-        a, _ = as_tensors(a, lower if isinstance(lower, ParallelTensor) else upper)
-    if lower is not None:
-        a = raise_to(a, lower)
-    if upper is not None:
-        a = lower_to(a, upper)
-    return a
+    a = as_tensor_beside(a, lower, upper)
+    if a.dtype.kind in "iu":  # a bound that no element can reach need not fit the dtype
+        lower = None if type(lower) is int and lower <= np.iinfo(a.dtype).min else lower
+        upper = None if type(upper) is int and upper >= np.iinfo(a.dtype).max else upper
+    return _clip(a, lower, upper)
 
 
-@custom_op("..., ... -> ...")
-def raise_to(x: Array, bound: Array) -> Array:
-    return namespace(x).maximum(x, bound)
+@custom_op("... -> ...")
+def nan_to_num(x: Array, *, nan: float, posinf: float, neginf: float) -> Array:
+    xp = namespace(x)
+    replacement = xp.where(x != x, nan, xp.where(x > 0, posinf, neginf))
+    return xp.where(xp.isfinite(x), x, replacement.astype(x.dtype))
 
 
-@custom_op("..., ... -> ...")
-def lower_to(x: Array, bound: Array) -> Array:
-    return namespace(x).minimum(x, bound)
-
-
-for _op in raise_to, lower_to:
-    _op.name = "clip"
-    _op.gradient("x")(lambda g, x, out: passing(g, x == out))
-    _op.gradient("bound")(lambda g, x, out: passing(g, x != out))
+@nan_to_num.gradient("x")
+def _(g: Array, x: Array) -> Array:
+    return passing(g, namespace(x).isfinite(x))
 
 
 @implements("nan_to_num", SENDS)
-def nan_to_num(
+def _nan_to_num(
     x: ParallelTensor, *, nan: float = 0.0, posinf: float | None = None, neginf: float | None = None
 ) -> ParallelTensor:
+    if x.dtype.kind == "c":
+        raise UsageTypeError("nan_to_num takes a tensor of real numbers; use x.to_dense()")
     if not is_float(x.dtype):
         return x.copy()
     largest = float(np.nextafter(x.dtype.type(np.inf), x.dtype.type(0)))
-    x = where(x != x, nan, x)
-    x = where(x == np.inf, largest if posinf is None else posinf, x)
-    return where(x == -np.inf, -largest if neginf is None else neginf, x)
+    posinf = largest if posinf is None else posinf
+    neginf = -largest if neginf is None else neginf
+    return nan_to_num(x, nan=float(nan), posinf=float(posinf), neginf=float(neginf))
 
 
 @implements("isclose", SENDS)

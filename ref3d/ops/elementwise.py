@@ -15,7 +15,7 @@ from typing import Any
 
 import numpy as np
 
-from ref3d.arrays import Array, is_float, namespace
+from ref3d.arrays import Array, is_float, is_half, namespace
 from ref3d.errors import whole_number
 from ref3d.sharding.geometry import Sharding
 from ref3d.sharding.rules import Plan, Rule
@@ -61,8 +61,8 @@ def _keeping_zeros(gradient: Callable[..., Array]) -> Callable[..., Array]:
 
     In `where(x > 0, log(x), 0)` at x = 0, the formula g / x would make 0 / 0 of it.
     """
-    if len(inspect.signature(gradient).parameters) == 1:
-        return gradient  # its slope is a constant
+    if list(inspect.signature(gradient).parameters) == ["g"]:
+        return gradient  # its slope depends on no value, and so is never infinite
 
     @functools.wraps(gradient)
     def guarded(g: Array, **saved: Any) -> Array:
@@ -111,13 +111,15 @@ elementwise("copysign", a=lambda g, a, out: passing(g, a != 0) * namespace(g).si
 
 
 def _slope_in_base(g: Array, a: Array, b: Array) -> Array:
-    return g * b * a ** (b - 1 + (b == 0))  # at a = b = 0, a⁻¹ would be infinite
+    """b aᵇ⁻¹. Where b is 0 the exponent is left at 0, or else a = 0 would give 0 × inf."""
+    exponent = b - 1 + (b == 0)
+    return g * b * a**exponent
 
 
 def _slope_in_exponent(g: Array, a: Array, out: Array) -> Array:
-    return (
-        g * out * namespace(g).log(a + (a == 0))
-    )  # at a = 0, out is 0, and log(a) would be infinite
+    """aᵇ log a. Where a is 0 the base is raised to 1, for the same reason."""
+    base = a * 1.0 + (a == 0)
+    return g * out * namespace(g).log(base)
 
 
 elementwise("power", lambda a, b: a**b, a=_slope_in_base, b=_slope_in_exponent)
@@ -200,12 +202,25 @@ def _rounded(a: ParallelTensor, decimals: int = 0) -> ParallelTensor:
 
 for _name in "isnan isinf isfinite signbit logical_not invert".split():
     elementwise(_name, x=flat)
-for _name in (
-    *"equal not_equal less less_equal greater greater_equal".split(),
-    *"logical_and logical_or logical_xor bitwise_and bitwise_or bitwise_xor".split(),
-    *"left_shift right_shift gcd lcm".split(),
-):
+for _name in "logical_and logical_or logical_xor bitwise_and bitwise_or bitwise_xor".split():
     elementwise(_name, a=flat, b=flat)
+for _name in "left_shift right_shift gcd lcm".split():
+    elementwise(_name, a=flat, b=flat)
+
+
+def _compare(op: Op, a: Any, b: Any) -> ParallelTensor:
+    return op(_rounded_like(b, a), _rounded_like(a, b))
+
+
+def _rounded_like(tensor: Any, number: Any) -> Any:
+    """A kernel sees float16 as float32, where float16's 0.1 is not equal to Python's."""
+    if type(number) in (int, float) and is_half(tensor.dtype):
+        return float(tensor.dtype.type(number))
+    return number
+
+
+for _name in "equal not_equal less less_equal greater greater_equal".split():
+    implements(_name, SENDS)(functools.partial(_compare, elementwise(_name, a=flat, b=flat)))
 
 
 # Casts

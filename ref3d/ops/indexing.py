@@ -15,8 +15,10 @@ import numpy as np
 
 from ref3d.arrays import Shape, to_host
 from ref3d.errors import OutOfRangeError, UsageError, UsageTypeError, check_choice, whole_number
+from ref3d.ops.choosing import where
+from ref3d.ops.joining import pad
 from ref3d.ops.lookup import by_integers, by_mask
-from ref3d.ops.operands import along_one_dim, as_tensors
+from ref3d.ops.operands import along_one_dim, as_tensor_beside, as_tensors
 from ref3d.ops.reordering import reorder
 from ref3d.ops.views import moveaxis, take_ranges
 from ref3d.tensor import ParallelTensor
@@ -46,7 +48,8 @@ def getitem(x: ParallelTensor, index: Any) -> ParallelTensor:
     # NumPy's rule: the dims that the arrays give take the place of those that they index, if the
     # arrays stand side by side. Otherwise they stay in front. An integer counts as an array here.
     places = [at for at, item in enumerate(given) if _is_array(item) or isinstance(item, int)]
-    if places[-1] - places[0] >= len(places):
+    are_side_by_side = places == list(range(places[0], places[-1] + 1))
+    if not are_side_by_side:
         return picked
     new_dims = picked.ndim - (view.ndim - len(dims))
     return moveaxis(picked, range(new_dims), range(dims[0], dims[0] + new_dims))
@@ -113,7 +116,9 @@ def _view(x: ParallelTensor, items: list[Any]) -> tuple[ParallelTensor, list[int
 
     if not left_to_arrays or picked != list(map(range, x.shape)):
         x = take_ranges(x, tuple(picked))
-    return x if list(x.shape) == shape else x.reshape(shape), left_to_arrays
+    if list(x.shape) != shape:  # drop the dims of integers, and add those of None
+        x = x.reshape(shape)
+    return x, left_to_arrays
 
 
 def _range_of(item: int | slice, dim: int, shape: Shape) -> range:
@@ -161,7 +166,7 @@ def take(
     check_choice("mode", mode, ("raise", "wrap", "clip"))
     a, dim = along_one_dim(a, axis)
     indices = _as_item(indices)
-    if _is_mask(indices):
+    if _is_array(indices):
         indices = indices.astype(np.intp)
     if mode != "raise" and a.shape[dim]:
         last = a.shape[dim] - 1
@@ -171,7 +176,7 @@ def take(
 
 @implements("take_along_axis", LOOKS_UP)
 def take_along_axis(arr: Any, indices: Any, axis: int | None = -1) -> ParallelTensor:
-    arr, _ = as_tensors(arr, indices)
+    arr = as_tensor_beside(arr, indices)
     arr, dim = along_one_dim(arr, axis)
     indices = _as_item(indices)
     if np.ndim(indices) != arr.ndim or _is_mask(indices):
@@ -188,3 +193,15 @@ def diagonal(a: ParallelTensor, offset: int = 0, axis1: int = 0, axis2: int = 1)
     corner = matrices[..., max(0, -offset) :, max(0, offset) :]
     side = min(corner.shape[-2:])
     return corner[..., :side, :side][..., np.arange(side), np.arange(side)]
+
+
+@implements("diag", LOOKS_UP)
+def diag(v: ParallelTensor, k: int = 0) -> ParallelTensor:
+    if v.ndim == 2:
+        return diagonal(v, k)
+    if v.ndim != 1:
+        raise UsageError(f"diag takes a vector or a matrix, not shape {v.shape}")
+    k = whole_number("k", k)
+    on_diagonal = np.eye(len(v) + abs(k), k=k, dtype=bool)
+    by_row = pad(v, (max(0, -k), max(0, k)))[:, None]
+    return where(on_diagonal, by_row, v.dtype.type(0))

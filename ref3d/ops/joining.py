@@ -54,6 +54,11 @@ def join(arrays: Sequence[Any], axis: int | None = 0, *, dtype: Any = None) -> P
     return concatenate.apply(plan, parts, {"dim": dim})
 
 
+@implements("append", JOINS)
+def append(arr: Any, values: Any, axis: int | None = None) -> ParallelTensor:
+    return join([arr, values], axis)
+
+
 @implements("stack", "Nothing, if the parts are cut alike")
 def stack(arrays: Sequence[Any], axis: int = 0, *, dtype: Any = None) -> ParallelTensor:
     parts = as_tensors(*arrays)

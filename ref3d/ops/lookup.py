@@ -19,7 +19,7 @@ import numpy as np
 from ref3d.arrays import Array, namespace
 from ref3d.errors import OutOfRangeError, UsageError
 from ref3d.ops.operands import spell
-from ref3d.ops.views import broadcast_to
+from ref3d.ops.views import broadcast_to, merge_dims
 from ref3d.sharding import rules
 from ref3d.sharding.geometry import shape_of
 from ref3d.sharding.rules import Plan, Rule
@@ -31,8 +31,9 @@ from ref3d.tensor.op import Context, Op
 
 # Integer indices
 
-# For each indexed dim of x: None if a tensor picks along it. If it is only walked through, as the
-# rows are in `x[np.arange(n), labels]`, the dim of the indices that it runs beside.
+# In `x[np.arange(n), labels]`, row i of x is needed only for label i. So if the two are cut alike,
+# a rank has all that it needs. We say that dim 0 of x runs *beside* dim 0 of the indices, while
+# along dim 1 they pick. That is written (0, None).
 Beside = tuple[int | None, ...]
 
 
@@ -94,8 +95,10 @@ def by_integers(x: ParallelTensor, indices: list[Any]) -> ParallelTensor:
     picking = []
     for index, length in zip(indices, x.shape):
         partner = _walks_beside(index, length, len(shape))
-        beside.append(None if partner in beside else partner)
-        if beside[-1] is None:
+        if partner in beside:  # as in x[i, i]: two dims of x cannot both be cut like the indices
+            partner = None
+        beside.append(partner)
+        if partner is None:
             if not isinstance(index, ParallelTensor):
                 index = ParallelTensor.from_dense(index, x.mesh)
             picking.append(broadcast_to(index.astype(np.intp), shape))
@@ -136,7 +139,7 @@ def _(g: Array, mask: Array, ctx: Context) -> Array:
 
 def by_mask(x: ParallelTensor, mask: ParallelTensor) -> ParallelTensor:
     """`x[mask]`, for a mask over the first dims of `x`."""
-    x = x.reshape(mask.size, *x.shape[mask.ndim :])
+    x = merge_dims(x, mask.ndim)
     mask = mask.ravel()
     dims = spell(range(x.ndim))
     rule = Rule(f"{dims}, d0 -> {dims}", linear="x")
@@ -151,7 +154,10 @@ def by_mask(x: ParallelTensor, mask: ParallelTensor) -> ParallelTensor:
     return select.apply(Plan((of_x, of_mask), of_x.with_pieces(0, sizes)), [x, mask], {})
 
 
-@implements("nonzero", "How many each rank has. The indices stay on the rank that found them.")
+FINDS = "As `ravel`, and then only how many each rank has found"
+
+
+@implements("nonzero", FINDS)
 def nonzero(a: ParallelTensor) -> tuple[ParallelTensor, ...]:
     if a.ndim == 0:
         raise UsageError("a tensor of shape () has no indices; use np.nonzero(x.ravel())")
@@ -161,3 +167,8 @@ def nonzero(a: ParallelTensor) -> tuple[ParallelTensor, ...]:
     flat = by_mask(mask.with_local(a.mesh.xp.arange(held.start, held.stop)), mask)
     strides = [max(1, math.prod(a.shape[dim + 1 :])) for dim in range(a.ndim)]
     return tuple(flat // stride % max(1, length) for stride, length in zip(strides, a.shape))
+
+
+@implements("flatnonzero", FINDS)
+def flatnonzero(a: ParallelTensor) -> ParallelTensor:
+    return nonzero(a.ravel())[0]

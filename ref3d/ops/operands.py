@@ -18,6 +18,11 @@ def as_tensors(*values: Any) -> list[ParallelTensor]:
     ]
 
 
+def as_tensor_beside(value: Any, *others: Any) -> ParallelTensor:
+    """The same for one value. The `others` only give the mesh, and may be plain numbers."""
+    return as_tensors(value, *(x for x in others if isinstance(x, ParallelTensor)))[0]
+
+
 def in_one_dtype(tensors: list[ParallelTensor], dtype: Any = None) -> list[ParallelTensor]:
     """In `dtype`, or else in the one that holds them all."""
     if dtype is None:

@@ -13,9 +13,9 @@ import numpy as np
 
 from ref3d.arrays import Array, namespace
 from ref3d.errors import UsageError
-from ref3d.ops.choosing import choose
+from ref3d.ops import choosing
 from ref3d.ops.elementwise import passing
-from ref3d.ops.operands import as_tensors, spell
+from ref3d.ops.operands import as_tensor_beside, as_tensors, spell
 from ref3d.ops.views import broadcast_to
 from ref3d.sharding.geometry import shape_of
 from ref3d.sharding.rules import Rule
@@ -28,6 +28,7 @@ Dims = tuple[int, ...]
 
 LEAVES_PARTIAL = "Nothing. Over a sharded dim, the result is `Partial`."
 ALL_REDUCES = "Over a sharded dim, one all-reduce of the result's size"
+ALL_REDUCES_TWICE = "Over a sharded dim, two all-reduces of the result's size"
 
 
 @lru_cache(maxsize=1024)
@@ -35,7 +36,9 @@ def _rule(ndim: int, dims: Dims, how: str) -> Rule:
     """The rule of an op that does away with `dims`, which are "summed" or "combined"."""
     kept = [dim for dim in range(ndim) if dim not in dims]
     text = f"{spell(range(ndim))} -> {spell(kept)}"
-    return Rule(text, **{how: spell(dims)}, linear="x" if how == "summed" else "")
+    if how == "summed":
+        return Rule(text, summed=spell(dims), linear="x")
+    return Rule(text, combined=spell(dims))
 
 
 def _reduce(
@@ -48,12 +51,12 @@ def _reduce(
     return result.reshape([1 if each in dims else length for each, length in enumerate(x.shape)])
 
 
-def _only(where: Any, a: Any, neutral: Any) -> ParallelTensor:
+def _masked(a: Any, where: Any, neutral: Any) -> ParallelTensor:
     """NumPy's `where=`: the other elements are replaced by a value that changes nothing."""
     if where is True:
         return a
     a, where = as_tensors(a, where)
-    return choose(broadcast_to(where, a.shape), a, a.dtype.type(neutral))
+    return choosing.where(broadcast_to(where, a.shape), a, a.dtype.type(neutral))
 
 
 # Sums
@@ -83,8 +86,8 @@ def sum_(
     initial: Any = None,
     where: Any = True,
 ) -> ParallelTensor:
-    a = _in(dtype, _only(where, a, 0))
-    result = _in(dtype, _reduce(total, "summed", a, axis, keepdims))
+    a = _cast_if_asked(dtype, _masked(a, where, 0))
+    result = _cast_if_asked(dtype, _reduce(total, "summed", a, axis, keepdims))
     return result if initial is None else result + result.dtype.type(initial)
 
 
@@ -93,10 +96,10 @@ def mean(
     a: Any, axis: Any = None, dtype: Any = None, *, keepdims: bool = False, where: Any = True
 ) -> ParallelTensor:
     """Shards may be unequal, so a mean of their means would be wrong."""
-    a = _in(dtype, _only(where, a, 0))
+    a = _cast_if_asked(dtype, _masked(a, where, 0))
     count = count_of(a, axis, keepdims, where)
     if isinstance(count, int):
-        return _in(dtype, _reduce(total, "summed", a, axis, keepdims, count=count))
+        return _cast_if_asked(dtype, _reduce(total, "summed", a, axis, keepdims, count=count))
     if dtype is None:
         dtype = a.dtype if a.dtype.kind not in "biu" else np.float64
     wide = a.astype(np.result_type(a.dtype, np.float64))
@@ -107,8 +110,7 @@ def count_of(a: ParallelTensor, axis: Any, keepdims: bool, where: Any) -> Any:
     """How many elements go into each result: one number, or with a mask, a tensor of them."""
     if where is True:
         return math.prod(a.shape[dim] for dim in check_dims(axis, a.ndim))
-    _, where = as_tensors(a, where)
-    return broadcast_to(where, a.shape).sum(axis, keepdims)
+    return broadcast_to(as_tensor_beside(where, a), a.shape).sum(axis, keepdims)
 
 
 @implements("count_nonzero", LEAVES_PARTIAL)
@@ -116,7 +118,7 @@ def count_nonzero(a: ParallelTensor, axis: Any = None, *, keepdims: bool = False
     return a.astype(bool).sum(axis, keepdims)
 
 
-def _in(dtype: Any, x: ParallelTensor) -> ParallelTensor:
+def _cast_if_asked(dtype: Any, x: ParallelTensor) -> ParallelTensor:
     return x if dtype is None else x.astype(dtype)
 
 
@@ -155,8 +157,8 @@ def prod(
     initial: Any = None,
     where: Any = True,
 ) -> ParallelTensor:
-    a = _in(dtype, _only(where, a, 1))
-    result = _in(dtype, _reduce(product, "combined", a, axis, keepdims))
+    a = _cast_if_asked(dtype, _masked(a, where, 1))
+    result = _cast_if_asked(dtype, _reduce(product, "combined", a, axis, keepdims))
     return result if initial is None else result * result.dtype.type(initial)
 
 
@@ -215,38 +217,56 @@ def _check_not_empty(name: str, a: ParallelTensor, axis: Any) -> None:
         raise UsageError(f"cannot take the {name} along an empty dim of shape {a.shape}")
 
 
-def _register_extremes(pick: str, of_booleans: str) -> None:
-    value_op = Op(_extreme, name=pick)
-    value_op.gradient("x")(_extreme_gradient)
-    place_op = Op(_place_of_extreme, name=f"arg{pick}")
-    truth_op = Op(_extreme, name=of_booleans)
-
-    @implements(f"{pick} a{pick}", ALL_REDUCES)
-    def value(
-        a: Any, axis: Any = None, *, keepdims: bool = False, initial: Any = None, where: Any = True
-    ) -> ParallelTensor:
-        if initial is None:
-            _check_not_empty(pick, a, axis)
-            if where is not True:
-                raise UsageError(f"{pick} with where= needs an initial=, for when nothing is left")
-            return _reduce(value_op, "combined", a, axis, keepdims, pick=pick)
-        a = _only(where, a, initial)
-        result = _reduce(value_op, "combined", a, axis, keepdims, pick=pick)
-        beats = np.greater if pick == "max" else np.less
-        return choose(beats(a.dtype.type(initial), result), a.dtype.type(initial), result)
-
-    @implements(f"arg{pick}", "Over a sharded dim, two all-reduces of the result's size")
-    def place(a: ParallelTensor, axis: Any = None, *, keepdims: bool = False) -> ParallelTensor:
-        _check_not_empty(f"arg{pick}", a, axis)
-        return _reduce(place_op, "combined", a, axis, keepdims, pick=pick)
-
-    @implements(of_booleans, ALL_REDUCES)
-    def truth(
-        a: Any, axis: Any = None, *, keepdims: bool = False, where: Any = True
-    ) -> ParallelTensor:
-        booleans = _only(where, a.astype(bool), _never_wins(np.dtype(bool), pick))
-        return _reduce(truth_op, "combined", booleans, axis, keepdims, pick=pick)
+def _extreme_op(name: str) -> Op:
+    op = Op(_extreme, name=name)
+    op.gradient("x")(_extreme_gradient)
+    return op
 
 
-_register_extremes("max", of_booleans="any")  # the largest of some booleans is True if any is
-_register_extremes("min", of_booleans="all")
+_OPS = {name: _extreme_op(name) for name in ("max", "min", "any", "all")}
+_OPS |= {name: Op(_place_of_extreme, name=name) for name in ("argmax", "argmin")}
+
+
+def max_or_min(
+    pick: str,
+    a: Any,
+    axis: Any = None,
+    *,
+    keepdims: bool = False,
+    initial: Any = None,
+    where: Any = True,
+) -> ParallelTensor:
+    if initial is None:
+        _check_not_empty(pick, a, axis)
+        if where is not True:
+            raise UsageError(f"{pick} with where= needs an initial=, for when nothing is left")
+        return _reduce(_OPS[pick], "combined", a, axis, keepdims, pick=pick)
+    a = _masked(a, where, initial)
+    initial = a.dtype.type(initial)
+    result = _reduce(_OPS[pick], "combined", a, axis, keepdims, pick=pick)
+    initial_wins = result < initial if pick == "max" else result > initial
+    return choosing.where(initial_wins, initial, result)
+
+
+def argmax_or_argmin(
+    pick: str, a: ParallelTensor, axis: Any = None, *, keepdims: bool = False
+) -> ParallelTensor:
+    _check_not_empty(f"arg{pick}", a, axis)
+    return _reduce(_OPS[f"arg{pick}"], "combined", a, axis, keepdims, pick=pick)
+
+
+def any_or_all(
+    name: str, a: Any, axis: Any = None, *, keepdims: bool = False, where: Any = True
+) -> ParallelTensor:
+    """The largest of some booleans is True if any is, and the smallest if all are."""
+    pick = "max" if name == "any" else "min"
+    booleans = _masked(a.astype(bool), where, _never_wins(np.dtype(bool), pick))
+    return _reduce(_OPS[name], "combined", booleans, axis, keepdims, pick=pick)
+
+
+implements("max amax", ALL_REDUCES)(partial(max_or_min, "max"))
+implements("min amin", ALL_REDUCES)(partial(max_or_min, "min"))
+implements("any", ALL_REDUCES)(partial(any_or_all, "any"))
+implements("all", ALL_REDUCES)(partial(any_or_all, "all"))
+implements("argmax", ALL_REDUCES_TWICE)(partial(argmax_or_argmin, "max"))
+implements("argmin", ALL_REDUCES_TWICE)(partial(argmax_or_argmin, "min"))

@@ -107,17 +107,17 @@ def _choose_pieces(index: np.ndarray, held: tuple[int, ...]) -> Sequence[int]:
 
 def _routes(held: list[slice], wanted: list[np.ndarray], rank: int) -> Routes:
     """From the rows that each rank holds and those that it wants, both by their global index."""
+    length = max(piece.stop for piece in held)
+    is_wanted = np.zeros((len(wanted), length), bool)
+    for dst, rows in enumerate(wanted):
+        is_wanted[dst, rows] = True
 
-    def between(src: int, dst: int) -> np.ndarray:
-        return np.unique(wanted[dst][_are_in(wanted[dst], held[src])])
-
-    ranks = range(len(held))
-    sent = [between(rank, dst) - held[rank].start for dst in ranks]
-    arriving = [between(src, rank) for src in ranks]
+    sent = [np.flatnonzero(theirs[held[rank]]) for theirs in is_wanted]
+    arriving = [np.flatnonzero(is_wanted[rank, piece]) + piece.start for piece in held]
     arrived = np.concatenate(arriving)
-    by_value = np.argsort(arrived)
-    order = by_value[np.searchsorted(arrived, wanted[rank], sorter=by_value)]
-    return Routes(sent, list(map(len, arriving)), order)
+    place_of_row = np.zeros(length, np.intp)
+    place_of_row[arrived] = np.arange(len(arrived))
+    return Routes(sent, list(map(len, arriving)), order=place_of_row[wanted[rank]])
 
 
 def _are_in(index: np.ndarray, piece: slice) -> np.ndarray:
@@ -143,6 +143,16 @@ def flip(m: ParallelTensor, axis: Any = None) -> ParallelTensor:
     for dim in check_dims(axis, m.ndim):
         m = reorder("flip", m, dim, np.arange(m.shape[dim])[::-1])
     return m
+
+
+@implements("flipud", SENDS)
+def flipud(m: ParallelTensor) -> ParallelTensor:
+    return flip(m, 0)
+
+
+@implements("fliplr", SENDS)
+def fliplr(m: ParallelTensor) -> ParallelTensor:
+    return flip(m, 1)
 
 
 @implements("tile", SENDS)

@@ -10,7 +10,7 @@ from ref3d.errors import UsageError
 from ref3d.ops.choosing import isclose
 from ref3d.ops.elementwise import square
 from ref3d.ops.operands import as_tensors
-from ref3d.ops.reductions import ALL_REDUCES, count_of
+from ref3d.ops.reductions import ALL_REDUCES, ALL_REDUCES_TWICE, LEAVES_PARTIAL, count_of
 from ref3d.tensor import ParallelTensor
 from ref3d.tensor.arguments import check_dims
 from ref3d.tensor.autograd import without_partial
@@ -37,7 +37,7 @@ def var(
     return variance.astype(dtype or _result_dtype(a))
 
 
-@implements("std", "Over a sharded dim, two all-reduces of the result's size")
+@implements("std", ALL_REDUCES_TWICE)
 def std(
     a: Any,
     axis: Any = None,
@@ -136,9 +136,22 @@ def _result_dtype(x: ParallelTensor) -> np.dtype:
     return np.dtype(np.float64) if x.dtype.kind in "biu" else np.zeros((), x.dtype).real.dtype
 
 
-@implements("ptp", "Over a sharded dim, two all-reduces of the result's size")
+@implements("ptp", ALL_REDUCES_TWICE)
 def ptp(a: ParallelTensor, axis: Any = None, *, keepdims: bool = False) -> ParallelTensor:
+    a = fit("ptp", "a", a, without_partial(a.sharding))  # once, and not for each of the two
     return a.max(axis, keepdims) - a.min(axis, keepdims)
+
+
+@implements("nansum", LEAVES_PARTIAL)
+def nansum(a: ParallelTensor, axis: Any = None, *, keepdims: bool = False) -> ParallelTensor:
+    a = fit("nansum", "a", a, without_partial(a.sharding))
+    return a.sum(axis, keepdims, where=a == a)
+
+
+@implements("nanmean", "Over a sharded dim, one all-reduce of the counts. The result is `Partial`.")
+def nanmean(a: ParallelTensor, axis: Any = None, *, keepdims: bool = False) -> ParallelTensor:
+    a = fit("nanmean", "a", a, without_partial(a.sharding))
+    return a.mean(axis, keepdims, where=a == a)
 
 
 COMPARES = "One all-reduce of a boolean. The result is Python's `bool`."

@@ -14,11 +14,12 @@ from ref3d.arrays import Array, Shape, namespace
 from ref3d.errors import OutOfRangeError, UsageError, whole_number
 from ref3d.ops.operands import spell
 from ref3d.sharding.geometry import Slices, shape_of
-from ref3d.sharding.placements import positive_dim
+from ref3d.sharding.placements import Shard, positive_dim
 from ref3d.sharding.rules import Rule
 from ref3d.sharding.views import plan_reshape, plan_slice, within
 from ref3d.tensor import ParallelTensor
 from ref3d.tensor.arguments import as_sequence, check_dims, check_shape
+from ref3d.tensor.fitting import fit
 from ref3d.tensor.library import implements
 from ref3d.tensor.op import Context, Op
 
@@ -109,9 +110,24 @@ def _parse_shape(lengths: Sequence[int], old: Shape) -> Shape:
     return tuple(shape)
 
 
-@implements("ravel", RESHAPES)
+@implements("ravel", "Nothing, if only the first dim is sharded. Otherwise an all-to-all to it.")
 def ravel(a: ParallelTensor) -> ParallelTensor:
-    return a if a.ndim == 1 else reshaped(a, a.size)
+    return merge_dims(a, a.ndim)
+
+
+def merge_dims(x: ParallelTensor, count: int) -> ParallelTensor:
+    """The first `count` dims as one. Cuts that `reshape` would have to gather move to the first."""
+    if count == 1:
+        return x
+    shape = (math.prod(x.shape[:count]), *x.shape[count:])
+    [kept] = plan_reshape(x.sharding, shape).operands
+    assert kept is not None
+    lost = [axis for axis, p in kept.by_axis().items() if p != x.placements[axis]]
+    longer = [dim for dim in range(count) if x.shape[dim] > 1]
+    if lost and longer and x.size:
+        innermost = Shard(longer[0], level=len(x.mesh.axes))
+        x = fit("flattening", "x", x, x.sharding.updated(dict.fromkeys(lost, innermost)))
+    return reshaped(x, shape)
 
 
 @implements("squeeze", RESHAPES)

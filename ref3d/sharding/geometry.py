@@ -38,6 +38,9 @@ Slices: TypeAlias = tuple[slice, ...]
 # Along every other axis, the ranks run the same code on the same tensors. Along this one they run
 # different layers, so a tensor that is "replicated" on it exists only on the stage that made it.
 PIPELINE_AXIS = "pp"
+# A trainer's mesh has these axes only if they are larger than 1. So that one model runs under every
+# layout, they may be named on any mesh, and count as one rank where it lacks them.
+OPTIONAL_AXES = ("dp_replicate",)
 
 
 @lru_cache(maxsize=64)
@@ -202,7 +205,7 @@ def check_placements(axes: Axes, placements: Mapping[str, Placement] | None) -> 
                 f"not {placement!r}"
             )
         # The mesh with no axes takes any name, so that sharded code runs on it as its dense twin.
-        if names and name not in names:
+        if names and name not in (*names, *OPTIONAL_AXES):
             raise UsageError(
                 f"the mesh has no axis {name!r}; use one of {', '.join(names)}, "
                 f"or add {name}=1 to the mesh"
@@ -291,7 +294,9 @@ def sharding_of_shards(
 
     with_sizes = {name: p for name, p in given.items() if p != _without_sizes(p)}
     levels = {name: p.level for name, p in sharding.by_axis().items() if isinstance(p, Shard)}
-    stated = {name: replace(p, level=levels[name]) for name, p in with_sizes.items() if axes}
+    stated = {
+        name: replace(p, level=levels[name]) for name, p in with_sizes.items() if name in levels
+    }
     asked = Sharding.of(sharding.shape, axes, sharding.by_axis() | stated)
     if any(asked.local_shape(coords) != local for coords, local in shapes.items()):
         raise misfit

@@ -4,6 +4,8 @@ When an argument is not one of its own arrays, NumPy hands the whole call to tha
 through `__array_ufunc__` (NEP 13), and any other function through `__array_function__` (NEP 18).
 Both end here, at a table by NumPy's name for each function. ops/ fills the table, so the tensor
 need not import the ops, which need the tensor.
+
+A method that NumPy lacks is listed with a dot, as ".relu", and indexing as "x[index]".
 """
 
 import functools
@@ -46,12 +48,12 @@ def implements(names: str, sends: str) -> Callable[[Function], Function]:
 
 def call_function(function: Any, args: Sequence[Any], options: dict[str, Any]) -> Any:
     name = f"{function.__module__}.{function.__name__}".removeprefix("numpy.")
-    return _call(name, args, _without_defaults(name, options))
+    return _call(name, args, _checked_options(name, options))
 
 
 def call_ufunc(ufunc: np.ufunc, method: str, args: Sequence[Any], options: dict[str, Any]) -> Any:
     name = ufunc.__name__ if method == "__call__" else f"{ufunc.__name__}.{method}"
-    options = _without_defaults(name, options)
+    options = _checked_options(name, options)
     if name in _ALONG_A_DIM:
         return _call(_ALONG_A_DIM[name], args, {"axis": 0} | options)
     if name not in FUNCTIONS:
@@ -65,7 +67,17 @@ def call_ufunc(ufunc: np.ufunc, method: str, args: Sequence[Any], options: dict[
         )
     if dtype is None or np.dtype(dtype) == bool:
         return FUNCTIONS[name](*args)
-    return FUNCTIONS[name](*(x.astype(dtype) if hasattr(x, "astype") else x for x in args))
+    return FUNCTIONS[name](*(_cast(x, dtype) for x in args))
+
+
+def _cast(x: Any, dtype: Any) -> Any:
+    """As a ufunc's `dtype=` does. A Python number has no dtype of its own, and follows the rest."""
+    if isinstance(x, bool | int | float | complex) and not hasattr(x, "dtype"):
+        return x
+    x = x if hasattr(x, "dtype") else np.asarray(x)
+    if not np.can_cast(x.dtype, dtype, "same_kind"):
+        raise UsageTypeError(f"dtype={np.dtype(dtype)} cannot hold {x.dtype}; use astype first")
+    return x.astype(dtype)
 
 
 def _call(name: str, args: Sequence[Any], options: dict[str, Any]) -> Any:
@@ -87,7 +99,7 @@ def _signature(name: str) -> inspect.Signature:
     return inspect.signature(FUNCTIONS[name])
 
 
-def _without_defaults(name: str, options: dict[str, Any]) -> dict[str, Any]:
+def _checked_options(name: str, options: dict[str, Any]) -> dict[str, Any]:
     """A result is always a new tensor, and elements are always counted in C's order."""
     if options.pop("out", None) is not None:
         raise UsageTypeError(

@@ -11,16 +11,18 @@ backward is its transpose, which is the same messages sent the other way:
     sendrecv           sendrecv, with dst and src swapped
 """
 
+import itertools
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from functools import partial
-from typing import Any, TypeAlias
+from typing import Any, NoReturn, TypeAlias
 
 import numpy as np
 
 from ref3d.arrays import Array, Shape, is_float
 from ref3d.comm import arguments
 from ref3d.comm.communicator import Communicator
+from ref3d.comm.endpoint import Handle
 from ref3d.errors import UsageError
 from ref3d.sharding.geometry import Sharding
 from ref3d.sharding.placements import consecutive
@@ -49,7 +51,9 @@ class Region:
         """A plain array or a number is a constant."""
         if not isinstance(x, ParallelTensor):
             return ParallelTensor.from_dense(x, self.mesh)
-        if x.sharding.axes:
+        if not x.sharding.axes and not x.requires_grad:  # made on the spot, with no mesh
+            return self.tensor(self.mesh.to_device(x.local))
+        if not x.mesh.is_inside_local_map:
             raise UsageError(
                 f"code inside a local_map works on local parts, but got a tensor on {x.mesh}; "
                 "pass it to the function as one of its inputs"
@@ -61,13 +65,12 @@ def whole(shape: Shape) -> Sharding:
     return Sharding(shape, (), ())
 
 
-def _node_from(x: ParallelTensor, shape: Shape, transpose: Transpose) -> Node:
+def _edge_to(x: ParallelTensor, transpose: Transpose) -> Edge:
     """If `x` needs no gradient, `transpose` runs all the same, for the other ranks' sake."""
     source = x.origin or Node(x.sharding, [], is_weight=False)
-    of_x = x.shape
+    shape = x.shape
     dtype = x.dtype
-    edge = Edge(source, x.sharding, lambda g, _: transpose(g).reshape(of_x).astype(dtype), {})
-    return Node(whole(shape), [edge], is_weight=False)
+    return Edge(source, x.sharding, lambda g, _: transpose(g).reshape(shape).astype(dtype), {})
 
 
 class LocalGroup:
@@ -82,30 +85,37 @@ class LocalGroup:
     def __repr__(self) -> str:
         return f"<group {self._comm.name} in a local_map, rank {self.rank} of {self.size}>"
 
+    def __getattr__(self, name: str) -> NoReturn:
+        raise AttributeError(
+            f"a group in a local_map has no {name}; it has rank, size, all_reduce, all_gather, "
+            "reduce_scatter, all_to_all, sendrecv and isendrecv"
+        )
+
     def all_reduce(self, x: Any, op: str = "sum") -> ParallelTensor:
         x = self._region.adopt(x)
         out = self._comm.all_reduce(x.local, op)
         if op in ("sum", "avg"):
-            return self._result(x, out, lambda _: partial(self._comm.all_reduce, op=op))
-        wins = x.local == out
+            transpose = partial(self._comm.all_reduce, op=op)
+        else:
+            transpose = partial(self._to_winners, x.local == out)
+        return self._result(x, out, transpose)
 
-        def of_extreme(g: Array) -> Array:
-            """Ranks that tie for the maximum, or the minimum, share its gradient equally."""
-            xp = self._comm.xp
-            total, ties = self._comm.all_reduce(xp.stack([g, wins.astype(g.dtype)]))
-            return xp.where(wins, total / ties, 0)
-
-        return self._result(x, out, lambda _: of_extreme)
+    def _to_winners(self, wins: Array, g: Array) -> Array:
+        """Ranks that tie for the maximum, or the minimum, share its gradient equally."""
+        xp = self._comm.xp
+        total, ties = self._comm.all_reduce(xp.stack([g, wins.astype(g.dtype)]))
+        return xp.where(wins, total / ties, 0)
 
     def all_gather(self, x: Any, dim: int = 0) -> ParallelTensor:
         x = self._region.adopt(x)
         out = self._comm.all_gather(x.local, dim)
+        own_length = x.shape[dim] if x.ndim else 1
 
-        def transpose_for(shapes: list[Shape]) -> Transpose:
-            sizes = [shape[dim] if shape else 1 for shape in shapes]
-            return lambda g: self._comm.reduce_scatter(g, dim, sizes=sizes)
+        def transpose(g: Array) -> Array:
+            sizes = self._comm.share("lengths", own_length)
+            return self._comm.reduce_scatter(g, dim, sizes=sizes)
 
-        return self._result(x, out, transpose_for)
+        return self._result(x, out, transpose)
 
     def reduce_scatter(
         self, x: Any, dim: int = 0, op: str = "sum", *, sizes: Sequence[int] | None = None
@@ -115,7 +125,7 @@ class LocalGroup:
             raise UsageError(f"reduce_scatter with op={op!r} has no gradient; pass x.detach()")
         out = self._comm.reduce_scatter(x.local, dim, op, sizes=sizes)
         share = 1 / self.size if op == "avg" else 1
-        return self._result(x, out, lambda _: lambda g: self._comm.all_gather(g, dim) * share)
+        return self._result(x, out, lambda g: self._comm.all_gather(g, dim) * share)
 
     def all_to_all(self, x: Any, split_dim: int = 0, concat_dim: int = 0) -> Any:
         """A list of pieces gives a list. One tensor is cut, and what arrives is joined."""
@@ -139,7 +149,7 @@ class LocalGroup:
         joined = self._result(
             np.concatenate(sent, axis=None),
             xp.concatenate([piece.ravel() for piece in arrived]),
-            lambda _: transpose,
+            transpose,
         )
         return [joined[span].reshape(piece.shape) for span, piece in zip(spans, arrived)]
 
@@ -154,66 +164,86 @@ class LocalGroup:
     def _records(self) -> bool:
         return self._region.needs_grad and recording.get()
 
-    def _result(
-        self, x: Any, out: Array, transpose_for: Callable[[list[Shape]], Transpose]
-    ) -> ParallelTensor:
+    def _result(self, x: Any, out: Array, transpose: Transpose) -> ParallelTensor:
         """`out` depends on every rank's `x`, so it needs a gradient if any of them does."""
         if not self._records() or not is_float(x.dtype):
             return self._region.tensor(out)
-        needs_grad, shapes = zip(*self._comm.share("requires_grad", (x.requires_grad, x.shape)))
-        if not any(needs_grad):
+        if not any(self._comm.share("requires_grad", x.requires_grad)):
             return self._region.tensor(out)
-        node = _node_from(x, out.shape, transpose_for(list(shapes)))
+        node = Node(whole(out.shape), [_edge_to(x, transpose)], is_weight=False)
         self._region.must_run[node] = out.dtype
         return self._region.tensor(out, node)
 
 
 class Transfer:
-    """A `sendrecv` under way. Each array travels with a note of whether it needs a gradient."""
+    """A `sendrecv` under way. It has two ends in time, which change places in backward:
+
+        forward     start ... compute ... wait
+        backward    wait  ... compute ... start
+
+    So what overlaps with compute in forward does so in backward too. An array that needs a
+    gradient travels with a ticket. Its gradient returns under that number, and so meets the right
+    call in whatever order the ranks have waited.
+    """
 
     def __init__(
         self, comm: Communicator, region: Region, x: ParallelTensor, dst: int, src: int
     ) -> None:
         src = arguments.peer("src", src, comm.size)  # now, so that a bad one starts no send
-        self._region = region
-        self._result: ParallelTensor | None = None
-        self._sent_needs_grad = x.requires_grad and recording.get()
-        self._sending = comm.isend_with_note(x.local, dst, self._sent_needs_grad)
+        ticket = next(_tickets) if x.requires_grad and recording.get() else None
+        self._sending = comm.isend_with_note(x.local, dst, ticket)
         self._receiving = comm.irecv_with_note(src, None, lambda array, note: (array, note))
         comm.endpoint.start_group()
-        self._back = _WayBack(comm, dst, src, x.shape, receives=self._sent_needs_grad)
-        # The node is made now, so that backward has the ranks' messages in one order.
-        self._node = _node_from(x, (), self._back.transpose)
+        self._region = region
+        self._result: ParallelTensor | None = None
+        self._back = _WayBack(comm, dst, src, x.shape, own_ticket=ticket)
+        self._start = Node(whole(()), [_edge_to(x, self._back.finish)], is_weight=False)
         region.transfers.append(self)
 
     def wait(self) -> ParallelTensor:
         """What `src` has sent."""
         if self._result is None:
-            array, needs_grad = self._receiving.wait()
+            array, ticket = self._receiving.wait()
             self._sending.wait()
             self._region.transfers.remove(self)
-            self._back.sends = needs_grad
-            self._node.sharding = whole(array.shape)
-            if needs_grad or self._sent_needs_grad:
-                self._region.must_run[self._node] = array.dtype
-            self._result = self._region.tensor(array, self._node if needs_grad else None)
+            self._back.their_ticket = ticket
+            edge = Edge(self._start, self._start.sharding, self._back.start, {})
+            node = Node(whole(array.shape), [edge], is_weight=False)
+            if ticket is not None or self._back.own_ticket is not None:
+                self._region.must_run[node] = array.dtype
+            self._result = self._region.tensor(array, None if ticket is None else node)
         return self._result
+
+
+_tickets = itertools.count()
 
 
 @dataclass
 class _WayBack:
-    """The backward of a `sendrecv`. Either half is left out if its array needs no gradient."""
+    """The backward of a `sendrecv`. Either half is left out if its array had no ticket."""
 
     comm: Communicator
     dst: int
     src: int
     shape: Shape  # of what was sent
-    receives: bool
-    sends: bool = False
+    own_ticket: int | None
+    their_ticket: int | None = None
+    _sending: Handle[None] | None = None
+    _receiving: Handle[Array] | None = None
 
-    def transpose(self, g: Array) -> Array:
-        sending = self.comm.isend(g, self.src) if self.sends else None
-        grad = self.comm.recv(self.dst) if self.receives else self.comm.xp.zeros(self.shape)
-        if sending:
-            sending.wait()
-        return grad
+    def start(self, g: Array, _: Any) -> Array:
+        if self.their_ticket is not None:
+            self._sending = self._line(self.src, self.their_ticket).isend(g, self.src)
+        if self.own_ticket is not None:
+            self._receiving = self._line(self.comm.rank, self.own_ticket).irecv(self.dst)
+        self.comm.endpoint.start_group()
+        return self.comm.xp.zeros(())  # the node at the start is only told that its turn will come
+
+    def finish(self, _: Array) -> Array:
+        if self._sending:
+            self._sending.wait()
+        return self._receiving.wait() if self._receiving else self.comm.xp.zeros(self.shape)
+
+    def _line(self, issuer: int, ticket: int) -> Communicator:
+        """The same ranks, as a group that carries only this one gradient."""
+        return self.comm.subgroup(range(self.comm.size), self.comm.name, salt=(issuer, ticket))

@@ -21,6 +21,7 @@ import functools
 import inspect
 from collections.abc import Callable, Mapping, Sequence
 from contextvars import ContextVar
+from types import MethodType
 from typing import Any
 
 import numpy as np
@@ -76,14 +77,16 @@ def local_map(
     result lies. For several results, it is a list.
     """
     outputs = [output] if isinstance(output, Mapping) else output
-    is_list = isinstance(inputs, list | tuple) and isinstance(outputs, list | tuple)
-    stated = [each for each in inputs if each is not None] + list(outputs) if is_list else []
-    if not stated or not all(isinstance(each, Mapping) for each in stated):
+    if not _is_list_of(inputs, Mapping | None) or not _is_list_of(outputs, Mapping):
         raise UsageTypeError(
             "local_map takes a list with the placements of each input, and those of the output, "
             "as in @local_map(inputs=[{'tp': Shard(0)}, {}], output={'tp': Shard(0)})"
         )
     return lambda function: LocalMap(function, inputs, output)
+
+
+def _is_list_of(values: Any, kind: Any) -> bool:
+    return isinstance(values, list | tuple) and all(isinstance(each, kind) for each in values)
 
 
 class LocalMap:
@@ -101,6 +104,7 @@ class LocalMap:
         self._function = function
         self._name = getattr(function, "__name__", "local_map")
         self._inputs = inputs
+        self._output = output
         self._has_one_output = isinstance(output, Mapping)
         self._outputs = [output] if isinstance(output, Mapping) else output
 
@@ -126,6 +130,12 @@ class LocalMap:
                 observe(f"{which} of {self._name}", y)
         return wholes[0] if self._has_one_output else tuple(wholes)
 
+    def __get__(self, instance: Any, owner: Any = None) -> "LocalMap":
+        """As a method, it is `forward(self, mesh, x)`."""
+        if instance is None:
+            return self
+        return LocalMap(MethodType(self._function, instance), self._inputs, self._output)
+
     def _axes_on(self, mesh: Mesh) -> tuple[str, ...]:
         """Those whose ranks run the function together. Pipeline stages don't, unless told to."""
         named = {axis for each in (*self._inputs, *self._outputs) for axis in each or ()}
@@ -146,6 +156,11 @@ def _laid_out(
             "its mesh comes from them"
         )
     mesh = meshes[0]
+    if mesh.is_inside_local_map:
+        raise UsageError(
+            f"{name} is called on local parts, inside another local_map, where it would see no "
+            f"other rank; call the function itself, as {name}.__wrapped__(mesh, ...)"
+        )
     moved = []
     for index, (x, placements) in enumerate(zip(args, inputs)):
         if isinstance(x, ParallelTensor) and (placements is None or not x.mesh.same_as(mesh)):
@@ -153,6 +168,11 @@ def _laid_out(
         if isinstance(x, ParallelTensor):
             target = Sharding.of(x.shape, mesh.axes, placements)
             x = x.moved_to(target, f"{name} has asked for its input {index} like this")
+        elif placements is not None and isinstance(x, list | tuple | dict):
+            raise UsageTypeError(
+                f"input {index} of {name} is a {type(x).__name__}; pass a tensor or an array, "
+                "and for several tensors, list placements for each"
+            )
         elif placements is not None:
             x = ParallelTensor.from_dense(x, mesh, placements)
         moved.append(x)
@@ -162,6 +182,7 @@ def _laid_out(
 def _own_mesh(mesh: Mesh) -> Mesh:
     own = Mesh.unchecked(mesh.group(), {})
     own.draws = mesh.draws
+    own.is_inside_local_map = True
     return own
 
 
@@ -205,13 +226,15 @@ def _shardings_of(
     own = tuple(y.shape for y in results)
     dtypes = ", ".join(str(y.dtype) for y in results)
     by_rank: list[tuple[Shape, ...]] = mesh.group(*axes).share("local_map", own, dtype=dtypes)
-    try:
-        return [
-            sharding_of_shards(dict(zip(mesh.peers(axes).values(), shapes)), mesh.axes, placements)
-            for shapes, placements in zip(zip(*by_rank), outputs)
-        ]
-    except UsageError as error:
-        raise UsageError(f"the output of {name}: {error}") from None
+    peers = mesh.peers(axes).values()
+    shardings = []
+    for index, placements in enumerate(outputs):
+        shapes = {coords: theirs[index] for coords, theirs in zip(peers, by_rank)}
+        try:
+            shardings.append(sharding_of_shards(shapes, mesh.axes, placements))
+        except UsageError as error:
+            raise UsageError(f"the output of {name}: {error}") from None
+    return shardings
 
 
 def _leave(

@@ -16,7 +16,7 @@ from ref3d.arrays import Array, to_host
 from ref3d.backends.threads import solo
 from ref3d.comm.communicator import Communicator
 from ref3d.errors import UsageError, UsageTypeError, whole_number
-from ref3d.sharding.geometry import Axes, Coords, Sharding, all_coords, coords_of
+from ref3d.sharding.geometry import OPTIONAL_AXES, Axes, Coords, Sharding, all_coords, coords_of
 from ref3d.tensor.random import Draws
 
 
@@ -25,6 +25,8 @@ class Mesh:
 
     `shape` maps each axis to its size, and `coords` to this rank's position on it.
     """
+
+    is_inside_local_map = False  # if so, it is the mesh of one rank that the local parts are on
 
     def __init__(self, comm: Communicator | None = None, /, **axes: int) -> None:
         if comm is None:
@@ -71,7 +73,8 @@ class Mesh:
     def group(self, *axes: str) -> Communicator:
         """The ranks that differ from this one only along `axes`, in mesh order."""
         if axes not in self._groups:
-            if self.shape and (unknown := [name for name in axes if name not in self.shape]):
+            unknown = [name for name in axes if name not in (*self.shape, *OPTIONAL_AXES)]
+            if self.shape and unknown:
                 raise UsageError(f"{self} has no axis {unknown[0]!r}; use {', '.join(self.shape)}")
             ordered = tuple(name for name in self.shape if name in axes)
             if ordered not in self._groups:

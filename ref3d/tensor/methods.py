@@ -60,18 +60,20 @@ def _reduction(name: str) -> Callable[..., Any]:
     ) -> Any:
         if not isinstance(keepdims, Integral | np.bool_):
             raise UsageTypeError(
-                f"{name}'s second argument is keepdims, not {keepdims!r}; pass that by keyword"
+                f"{name}'s second argument is keepdims, not {keepdims!r}; write dtype= for a dtype"
             )
         return call_function(
             getattr(np, name), (self, _either(dim, axis)), {"keepdims": keepdims, **options}
         )
 
-    reduce.__name__ = name
+    reduce.__name__ = reduce.__qualname__ = name
     reduce.__doc__ = f"As `np.{name}`, which has the further options."
     return reduce
 
 
 class _Methods(Generic[Tensor]):
+    dtype: np.dtype
+
     if TYPE_CHECKING:
 
         @property
@@ -90,8 +92,9 @@ class _Methods(Generic[Tensor]):
     def __array__(self, *args: Any, **options: Any) -> Any:
         raise UsageTypeError(
             "a ParallelTensor is spread over ranks, so it is no array by itself; "
-            "call to_dense() on every rank, or take this rank's .local. To index a plain array "
-            "by a tensor, make it a tensor too, with ParallelTensor.from_dense(array, x.mesh)"
+            "call to_dense() on every rank, or take this rank's .local. Both lose the gradient. "
+            "To keep it: join a list of tensors with np.stack; make a plain array a tensor too "
+            "before indexing it by one; and for a collective, use ref3d.local_map and its mesh"
         )
 
     # Sizes
@@ -125,6 +128,17 @@ class _Methods(Generic[Tensor]):
 
     def __int__(self) -> int:
         return int(self._single(UsageTypeError))
+
+    def __index__(self) -> int:
+        if self.shape or self.dtype.kind not in "iu":
+            raise UsageTypeError(f"a tensor of {self.dtype} {self.shape} is no single integer")
+        return int(self)
+
+    def __round__(self, digits: int | None = None) -> Any:
+        return round(self._single(UsageTypeError), digits)
+
+    def __contains__(self, value: Any) -> bool:
+        return bool((self == value).any())
 
     def __format__(self, spec: str) -> str:
         return format(self._single(UsageTypeError), spec) if spec else repr(self)

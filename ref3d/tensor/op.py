@@ -30,9 +30,8 @@ from ref3d.kernels import column_sums
 from ref3d.sharding.geometry import Sharding
 from ref3d.sharding.labels import parse
 from ref3d.sharding.rules import UNKNOWN, Plan, Rule
-from ref3d.tensor.autograd import Edge, Node, Regathered, recording
+from ref3d.tensor.autograd import Edge, Leaf, Node, Regathered, recording
 from ref3d.tensor.context import Context as Context
-from ref3d.tensor.fitting import explicit as explicit
 from ref3d.tensor.fitting import fit
 from ref3d.tensor.mesh import Mesh
 from ref3d.tensor.recipe import GradientSpec, Kind, Recipe, recipe_for
@@ -140,6 +139,8 @@ class Op:
             edges = [self._edge(spec, operands, values) for spec in recipe.gradients]
             is_weight = recipe.view_of is not None and edges[0].source.is_weight
             y.origin = Node(sharding, edges, is_weight)
+        elif needs_grad and out.dtype.kind == "c":  # to drop this path would be silently wrong
+            y.origin = Node(sharding, [Edge(Leaf(sharding), sharding, _refuse_complex, {})], False)
 
         if began:
             tensors = {name: x for name, x, kind in zip(names, operands, kinds) if kind}
@@ -169,8 +170,8 @@ class Op:
             if x.mesh is not mesh and not x.mesh.same_as(mesh):
                 raise UsageError(
                     f"{self.name} got tensors on two meshes, {mesh} and {x.mesh}; "
-                    "pass one mesh to both when you make them, or inside a local_map, "
-                    "pass both as its inputs"
+                    "pass one mesh to both when you make them. Tensors enter a local_map only as "
+                    "its inputs, and leave it only as its outputs"
                 )
         if len(kinds) != len(names) or mesh is None:
             raise UsageTypeError(
@@ -264,6 +265,10 @@ class Op:
             grad = column_sums(as_matrix(grad, added)).reshape(grad.shape[added:])
         stretched = tuple(dim for dim, n in enumerate(shape) if n != grad.shape[dim])
         return grad.sum(stretched).reshape(shape) if stretched else grad
+
+
+def _refuse_complex(g: Array, saved: Any) -> Array:
+    raise UsageError("backward cannot pass through complex numbers; detach() the tensor first")
 
 
 def _for_tape(value: Any) -> Any:

@@ -279,6 +279,11 @@ class ParallelTensor(_Methods["ParallelTensor"]):
         """Add to the `grad` of every tensor that this one was computed from."""
         if self.origin is None:
             raise UsageError("backward needs a tensor computed from one with requires_grad=True")
+        if self.mesh.is_inside_local_map:
+            raise UsageError(
+                "backward cannot start from a tensor inside a local_map, which is one rank's own; "
+                "return it as an output"
+            )
         if gradient is not None:
             seed = self._as_gradient(gradient)
         elif self.numel() == 1:

@@ -17,10 +17,11 @@ from ref3d.arrays import Shape
 from ref3d.comm.algorithms import ALGORITHMS
 from ref3d.models import GPTConfig
 from ref3d.pipeline.schedules import SCHEDULES
+from ref3d.sharding.geometry import OPTIONAL_AXES
 from ref3d.sharding.placements import Partial, Placement, Replicate, Shard, even_sizes
 from ref3d.testing.sharded import Sharded
 from ref3d.training import Layout
-from ref3d.training.layout import AXES, OPTIONAL_AXES, RECOMPUTE, ZERO_STAGES
+from ref3d.training.layout import AXES, RECOMPUTE, ZERO_STAGES
 
 __all__ = ["gpt_runs", "layouts", "meshes", "placements", "shapes", "sharded_arrays"]
 

@@ -12,11 +12,13 @@ from ref3d.arrays import is_float, to_host
 from ref3d.backends.launch import launch
 from ref3d.backends.threads import solo
 from ref3d.comm.communicator import Communicator
+from ref3d.comm.transport import T
 from ref3d.errors import UsageError
 from ref3d.nn.module import named_parameters
 from ref3d.nn.trees import tree_map
 from ref3d.sharding.geometry import Sharding
 from ref3d.tensor import Mesh, ParallelTensor
+from ref3d.testing.claims import collecting_claims, false_claim
 from ref3d.testing.compare import EXACT, DifferenceError, Held, Tolerance, compare
 from ref3d.training import Layout, Trainer
 from ref3d.training.batches import as_batch
@@ -108,7 +110,10 @@ def compare_training(
                 _float64, (as_batch(given[0], "inputs"), as_batch(given[1], "targets"))
             )
             ours = _snapshots(sharded, batch)
-            everyone = _gather(comm, next(ours))
+            with collecting_claims() as claims:
+                own_first = next(ours)
+            everyones_claims = _gather(comm, claims)
+            everyone = _gather(comm, own_first)
             if dense:
                 if share_gradients:
                     _follow(dense, everyone)
@@ -116,6 +121,7 @@ def compare_training(
                 reports.append(
                     report := StepReport(dense.steps_taken + 1, amplified=share_gradients)
                 )
+                report.difference = false_claim(everyones_claims)
                 _compare(report, everyone, next(theirs))
                 everyone = []
             for own in ours:
@@ -181,7 +187,7 @@ def _snapshots(trainer: Trainer, batch: tuple[Any, Any]) -> Iterator[Snapshot]:
     yield from map(tensors, ("weight", *trainer.weights.state_names))
 
 
-def _gather(comm: Communicator, snapshot: Snapshot) -> list[Snapshot]:
+def _gather(comm: Communicator, snapshot: T) -> list[T]:
     if comm.rank:
         comm.send(np.frombuffer(pickle.dumps(snapshot), np.uint8), 0)
         return []

@@ -17,11 +17,11 @@ from ref3d.errors import UsageError, UsageTypeError, check_choice, whole_number
 from ref3d.models.gpt import DTYPES
 from ref3d.pipeline import Schedule, make_schedule
 from ref3d.pipeline.schedules import check_schedule
+from ref3d.sharding.geometry import OPTIONAL_AXES
 from ref3d.tensor import Mesh
 
 # From the slowest to the fastest. Neighbouring ranks differ on tp, which talks the most.
 AXES = ("dp_replicate", "dp", "pp", "tp")
-OPTIONAL_AXES = ("dp_replicate",)  # which a mesh has only if they are larger than 1
 
 BATCH_AXES = ("dp_replicate", "dp")  # each rank on these has its own rows of the batch
 ZERO_AXIS = "dp"  # ZeRO shards over this one. Beside other batch axes, that is hybrid sharding.

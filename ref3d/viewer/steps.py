@@ -11,7 +11,8 @@ from typing import Any
 from ref3d.trace.recorder import Event
 
 # Calls that move no array, and would only interrupt the story.
-BOOKKEEPING = {("message", name) for name in ("Mesh", "checksum", "draw", "from_local")}
+_HEADERS_ALONE = "Mesh checksum draw from_local names outputs local_map requires_grad lengths"
+BOOKKEEPING = {("message", name) for name in _HEADERS_ALONE.split()}
 
 
 @dataclass(eq=False)

@@ -10,7 +10,7 @@ import numpy as np
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
-from local_matmuls import MATMULS
+from local_matmuls import MATMULS, halo
 from numpy_steps import STEPS, Choices
 from support import TINY, check_gpt, examples, python, saved_model, token_batches
 
@@ -96,7 +96,7 @@ def test_every_numpy_function_runs_on_the_device(gpus, placement):
 
 def test_local_maps_collectives_run_on_the_device(gpus):
     def everything(x, w):
-        return [matmul(x, w) for matmul in MATMULS] + [x.mesh.xp.ones((1, 5)) @ x]
+        return [matmul(x, w) for matmul in MATMULS] + [x.mesh.xp.ones((1, 5)) @ x, halo(x)]
 
     x, w = Sharded.random((5, 4), {"tp": Shard(0)}), Sharded.random((4, 3))
     assert_matches_dense(everything, x, w, mesh={"dp": 1, "tp": 3}, **where(gpus, 3))

@@ -10,6 +10,7 @@ from local_matmuls import (
     ROWS,
     all_on_the_last_rank,
     gathered,
+    halo,
     round_a_ring,
     row_parallel,
 )
@@ -19,7 +20,7 @@ import ref3d
 from ref3d import ParallelTensor, Partial, RankError, Ref3dError, Shard, local_map, nn
 from ref3d.testing import DifferenceError, Sharded, assert_matches_dense, assert_trains_like_dense
 from ref3d.testing.strategies import layouts, meshes, sharded_arrays
-from ref3d.training import SGD
+from ref3d.training import SGD, Layout
 
 dense = ParallelTensor.from_dense
 
@@ -89,6 +90,28 @@ def test_backward_runs_on_a_rank_that_has_ignored_what_it_received():
     assert on_mesh(gradient, tp=3) == [([1, 3, 2], [11, 110, 0])] * 3
 
 
+@pytest.mark.parametrize("tp", [1, 2, 3])
+def test_transfers_that_are_under_way_together_and_waited_for_in_any_order(tp):
+    x = Sharded.random((7,), ROWS, mesh={"tp": tp})
+    assert_matches_dense(halo, x, reference=lambda x: 2 * np.roll(x, 1) + 3 * np.roll(x, -1))
+
+
+def test_a_method_can_be_mapped_and_may_name_an_axis_that_a_layout_leaves_out():
+    batch = {"dp_replicate": Shard(0), "dp": Shard(0)}
+
+    class Rows:
+        factor = 10
+
+        @local_map([batch], batch)
+        def count(self, mesh, x):
+            return x * len(x) * self.factor + mesh.group("dp_replicate").size
+
+    def counted(mesh):
+        return Rows().count(dense(np.ones(4), mesh)).to_dense()[0]
+
+    assert (on_mesh(counted, dp=2)[0], on_mesh(counted, dp_replicate=2, dp=2)[0]) == (21, 12)
+
+
 def test_what_needs_no_gradient_is_not_sent_back():
     def program(mesh):
         w = dense(np.ones((2, 2)), mesh, COLUMNS, requires_grad=True)
@@ -125,11 +148,22 @@ def test_it_trains_like_dense_under_any_layout(layout, matmuls):
     assert_trains_like_dense(layers, squared_error, batches, layout, optimizer=SGD(0.1), clip=0.5)
 
 
-def test_the_kit_catches_a_wrong_claim_where_it_is_made():
-    @local_map(inputs=[COLUMNS, ROWS], output={})
-    def forgets_the_sum(mesh, x, w):
-        return x @ w
+@local_map(inputs=[COLUMNS, ROWS], output={})
+def forgets_the_sum(mesh, x, w):
+    return x @ w
 
+
+def test_the_kit_catches_a_wrong_claim_on_a_later_stage_of_a_trainer():
+    def layers(mesh):
+        return [Wide(mesh, row_parallel), Wide(mesh, forgets_the_sum)]
+
+    batches = np.random.default_rng(0).normal(size=(1, 2, 5, 4))
+    with pytest.raises(DifferenceError, match="forgets_the_sum is said to be replicated") as caught:
+        assert_trains_like_dense(layers, squared_error, batches, Layout(pp=2, tp=2))
+    assert caught.value.ranks == [2, 3]
+
+
+def test_the_kit_catches_a_wrong_claim_where_it_is_made():
     def sliced_afterwards(x, w):
         return forgets_the_sum(x, w).redistribute(ROWS)
 
@@ -165,8 +199,11 @@ def mapped(function, inputs=(ROWS,), output=ROWS):
         (lambda x: row_parallel(np.ones(1), np.ones(1)), "at least one is a ParallelTensor"),
         (lambda x: mapped(lambda m, y: y, [None])(x), "input 0 of <lambda> needs placements"),
         (lambda x: mapped(lambda m, y: y, [{"ep": Shard(0)}])(x), "no axis 'ep'"),
-        (lambda x: mapped(lambda m, y: y * x)(x), "pass both as its inputs"),
+        (lambda x: mapped(lambda m, y: y * x)(x), "only as its inputs"),
         (lambda x: mapped(lambda m, y: x)(x), "as one of its inputs"),
+        (lambda x: mapped(lambda m, y: mapped(lambda m, z: z)(y))(x), "inside another local_map"),
+        (lambda x: mapped(lambda m, y: y.sum().backward())(x), "return it as an output"),
+        (lambda x: row_parallel([x, x], x), "input 0 of row_parallel is a list"),
         (lambda x: mapped(lambda m, y: None)(x), "must return one tensor"),
         (lambda x: mapped(lambda m, y: (y, y))(x), "`output` is a list"),
         (lambda x: mapped(lambda m, y: y, output={})(x), r"\(2,\), \(1,\) do not tile"),

@@ -53,6 +53,7 @@ BY_ROW, BY_COLUMN = Shard(0), Shard(1)
         ),  # a row travels once, however often it is used
         (lambda x: x.sum(0) * x, BY_ROW, 2 * ROW),  # the sum is taken, and x is not gathered
         (lambda x: (x.T @ x) @ x.T, BY_COLUMN, 6 * ROW),
+        (lambda x: x.T[x.T > 4], Shard(0, (12, 7)), 12 * (8 + 1)),  # half of it, and of the mask
         (lambda x: np.flip(x, 0), BY_ROW, 8 * ROW),
         (lambda x: np.concatenate([x, x]), BY_ROW, 8 * ROW),  # half of each
         (lambda x: np.sort(x, 0), Replicate(), 8 * ROW),
@@ -103,6 +104,8 @@ def test_explicit_forbids_a_halo_exchange_but_not_a_repeat():
         (lambda x: np.sqrt(x)[x > 0], [0, 0, 0.25]),
         (lambda x: np.sqrt(np.where(x > 0, x, -np.inf).softmax(0)), [0, 0, 0]),
         (lambda x: np.linalg.norm(x * 0) + np.std(x * 0), [0, 0, 0]),
+        (lambda x: (x + np.array([[0], [-np.inf]])).softmax(1)[0], [0, 0, 0]),
+        (lambda x: np.uint8([200]) ** x[:1], [np.log(200) / 200, 0, 0]),
         (np.prod, [0, -4, 0]),
         (lambda x: np.prod(x * [0, 1, 1]), [0, 0, 0]),
         (lambda x: np.maximum(x, 0), [0, 0.5, 1]),
@@ -167,6 +170,12 @@ def test_sixteen_bit_floats_stay_so_in_results_gradients_and_messages(dtype):
     assert values == pytest.approx(expected, rel=2**-7)  # bfloat16's own spacing
 
 
+@pytest.mark.parametrize("dtype", ["float16", "bfloat16"])
+def test_a_python_number_is_rounded_before_it_is_compared_with_sixteen_bits(dtype):
+    x = dense([0.1]).astype(dtype)
+    assert [bool(y) for y in (x == 0.1, x >= 0.1, np.less(0.1, x))] == [True, True, False]
+
+
 def test_a_mean_and_a_variance_over_a_mask():
     def program(mesh):
         x = dense(X, mesh, {"tp": BY_ROW})
@@ -199,6 +208,10 @@ def test_a_mean_and_a_variance_over_a_mask():
         lambda x: np.multiply(x, 3, dtype=np.float32),
         lambda x: x * len(x) + x.size + float(x.sum()) + int(x[3, 1]) + x[7:, :1].item(),
         lambda x: x * (2 if x.sum() > 0 else 3) + float(f"{x.mean():.0f}"),
+        lambda x: x[: x.argmax() // 6] + round(x.mean(), 1) + (4 in x) + (0.5 in x),
+        lambda x: np.clip(x.astype(np.int8), -200, 255) + np.add(x, [1, 2, 3], dtype="float32"),
+        lambda x: np.nan_to_num(np.where(x > 9, np.nan, x).astype("f4"), nan=np.float64(np.inf)),
+        lambda x: np.nansum(np.where(x > 9, np.nan, x), 0) + np.nanmean(np.where(x > 9, np.nan, x)),
         lambda x: np.concatenate(list(x)[::3]) + np.vstack(x)[0, 0],
     ],
 )
@@ -229,6 +242,11 @@ def test_what_numpy_copies_does_not_change_with_the_weight(copy):
     assert before.max().item() == 5
 
 
+def through_complex_numbers(x):
+    x.requires_grad = True
+    (abs(x + 4j) + x).sum().backward()
+
+
 def add_in_place(x):
     total = np.zeros((2, 3))
     total += x
@@ -238,10 +256,13 @@ def add_in_place(x):
     ("action", "kind", "message"),
     [
         (np.linalg.svd, TypeError, r"np\.linalg\.svd has no sharding rule.*to_dense\(\)"),
+        (lambda x: np.add(x, x, dtype=int), TypeError, "cannot hold float64"),
+        (lambda x: np.mean([x, x]), TypeError, r"np\.stack"),
+        (through_complex_numbers, ValueError, "cannot pass through complex"),
         (np.median, TypeError, r"np\.median has no sharding rule"),
         (np.modf, TypeError, r"np\.modf has no sharding rule"),
         (lambda x: np.add.at(x, 0, 1), TypeError, r"np\.add\.at has no sharding rule"),
-        (lambda x: np.ones(9)[x.astype(int)], TypeError, "make it a tensor too"),
+        (lambda x: np.ones(9)[x.astype(int)], TypeError, "a plain array a tensor too"),
         (add_in_place, TypeError, "assign the result"),
         (lambda x: np.sum(x, out=np.zeros(())), TypeError, "assign the result"),
         (lambda x: np.exp(x, where=True), TypeError, r"use np\.where"),

@@ -126,6 +126,9 @@ class ndarray:
     def reshape(self, *shape):
         return self._view(self._values.reshape(*shape))
 
+    def view(self, dtype):
+        return self._view(self._values.view(dtype))
+
     def ravel(self):
         return self._view(self._values.ravel())
 
