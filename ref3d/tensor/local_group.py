@@ -193,7 +193,7 @@ class Transfer:
         ticket = next(_tickets) if x.requires_grad and recording.get() else None
         self._sending = comm.isend_with_note(x.local, dst, ticket)
         self._receiving = comm.irecv_with_note(src, None, lambda array, note: (array, note))
-        comm.endpoint.start_group()
+        _set_off(comm, dst, src)
         self._region = region
         self._result: ParallelTensor | None = None
         self._back = _WayBack(comm, dst, src, x.shape, own_ticket=ticket)
@@ -218,6 +218,16 @@ class Transfer:
 _tickets = itertools.count()
 
 
+def _set_off(comm: Communicator, dst: int, src: int) -> None:
+    """NCCL holds messages back until it is told that their group is complete.
+
+    A step round a ring is complete by itself. An exchange with the left neighbour is not: that
+    rank answers in its exchange with its right. So this one waits for the rest of its group.
+    """
+    if dst != src or comm.size <= 2:
+        comm.endpoint.start_group()
+
+
 @dataclass
 class _WayBack:
     """The backward of a `sendrecv`. Either half is left out if its array had no ticket."""
@@ -236,7 +246,7 @@ class _WayBack:
             self._sending = self._line(self.src, self.their_ticket).isend(g, self.src)
         if self.own_ticket is not None:
             self._receiving = self._line(self.comm.rank, self.own_ticket).irecv(self.dst)
-        self.comm.endpoint.start_group()
+        _set_off(self.comm, self.dst, self.src)
         return self.comm.xp.zeros(())  # the node at the start is only told that its turn will come
 
     def finish(self, _: Array) -> Array:

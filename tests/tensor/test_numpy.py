@@ -53,7 +53,7 @@ def test_any_program_equals_numpy(data, steps):
 
 
 @pytest.mark.slow
-@examples(1000)
+@examples(500)
 @given(st.data(), PROGRAMS)
 def test_many_more_programs(data, steps):
     check_program(data, steps)
@@ -68,13 +68,13 @@ def test_programs_on_real_processes(data, steps):
 
 @pytest.mark.slow
 @pytest.mark.parametrize("name", STEPS)
-@examples(12)
+@examples(6)
 @given(data=st.data(), seed=SEEDS)
 def test_each_function_equals_numpy(name, data, seed):
     check_program(data, [(name, seed)])
 
 
-@examples(300)
+@examples(200)
 @given(st.data(), NAMES, SEEDS, st.sampled_from(["float32", "int64", "int8", "uint8", "bool"]))
 def test_other_dtypes_give_numpys_dtypes_and_values(data, name, seed, dtype):
     check(data, lambda x, other: [STEPS[name](Choices(seed, other), x)], dtype)

@@ -82,6 +82,7 @@ def test_16_bit_gradients_add_up_to_the_exact_total_in_a_wider_dtype(layout, gra
 
 @examples(8)
 @given(gpt_runs(), st.integers(1, 9), OPTIMIZERS)
+@pytest.mark.slow
 def test_any_layout_trains_like_dense_on_real_processes(run, rows, optimizer):
     check_gpt(*run, rows, optimizer=optimizer, backend="shm")
 

@@ -138,8 +138,10 @@ class ndarray:
     def swapaxes(self, axis1, axis2):
         return self._view(self._values.swapaxes(axis1, axis2))
 
-    def astype(self, dtype, *, copy=True):
-        return self if not copy and dtype == self.dtype else _new(_operand(self).astype(dtype))
+    def astype(self, dtype, order="K", *, copy=True):
+        if not copy and dtype == self.dtype and order == "K":
+            return self
+        return _new(_operand(self).astype(dtype, order))
 
     def copy(self, order="C"):
         return _new(_operand(self).copy(order))
