@@ -2,7 +2,6 @@
 
 import argparse
 import math
-import os
 import re
 from collections.abc import Callable, Mapping
 from functools import partial
@@ -12,16 +11,18 @@ from ref3d import limits
 from ref3d.backends.registry import DEVICES
 from ref3d.comm.algorithms import ALGORITHMS
 from ref3d.errors import UsageError
-from ref3d.models.gpt import DTYPES, GPTConfig
-from ref3d.pipeline import Schedule
+from ref3d.models.config import DTYPES, FAMILIES, GPTConfig
+from ref3d.nn.context_parallel import CP_METHODS
+from ref3d.nn.routing import BALANCES
 from ref3d.pipeline.schedules import SCHEDULES
 from ref3d.training import SGD, AdamW, Layout, Muon
 from ref3d.training.layout import RECOMPUTE, ZERO_STAGES
-from ref3d.training.text import read_lines
 
 Add: TypeAlias = Callable[..., None]
 
 SHAPE = ("layers", "heads", "width")
+KIND = ("family", "kv_heads", "experts", "experts_per_token")  # which a saved model fixes too
+HABITS = ("balance", "document_end")  # which fine-tuning may change
 OPTIMIZERS: dict[str, Any] = {
     "adamw": AdamW,
     "sgd": SGD,
@@ -82,7 +83,7 @@ def add_pipeline_flags(add: Add) -> None:
     add("--microbatches", None, "per step and replica", shown="as many as --pp")
     about = f"{', '.join(SCHEDULES)}, or a file with a line of actions per rank"
     add("--schedule", "1f1b", about, type=str, metavar="NAME")
-    add("--chunks", None, "model chunks per rank", shown="1; 2 for interleaved, round-robin, zb-v")
+    add("--chunks", None, "model chunks per rank", shown="1, or 2 if the schedule needs more")
 
 
 def add_layout_flags(add: Add) -> None:
@@ -129,13 +130,24 @@ def add_run_flags(parser: argparse.ArgumentParser, steps: int, most_steps: int, 
     add = adder(parser, "layout, which never changes the result")
     add_layout_flags(add)
     add("--dp-replicate", 1, "more replicas, over which ZeRO does not shard (HSDP)")
+    add("--ep", 1, "expert-parallel ranks, which elsewhere share the batch out")
+    add("--cp", 1, "context-parallel ranks, which each hold part of every sequence")
+    add("--cp-method", "ring", "how attention gets the other ranks' tokens", choices=CP_METHODS)
     about = "blocks on each stage, as in 3,4,4,2; or balanced, by cost (default: even counts)"
     add("--stage-layers", None, about, type=_stage_layers, metavar="COUNTS")
     add("--bucket-bytes", Layout.bucket_bytes, "gradients are fused into buckets of this size")
     add_backend_flags(add)
 
     about = "start from a Hub name (or name@revision), a Hugging Face folder or a checkpoint"
-    add_model_flags(adder(parser, "model"), about, dtype)
+    add = adder(parser, "model")
+    add_model_flags(add, about, dtype)
+    add("--family", GPTConfig.family, "llama has RMSNorm, RoPE and a gated MLP", choices=FAMILIES)
+    add("--kv-heads", None, "key-value heads, which divide --heads", shown="as many")
+    add("--experts", None, "in each block, in place of its MLP")
+    add("--experts-per-token", GPTConfig.experts_per_token, "how many of them a token uses")
+    add("--balance", GPTConfig.balance, "what keeps the experts evenly loaded", choices=BALANCES)
+    about = "a token that ends a document; attention stays within each"
+    add("--document-end", None, about, least=0, metavar="ID")
 
     add = adder(parser, "run")
     add("--steps", steps, "optimizer steps", type=at_least(1, most=most_steps))
@@ -171,25 +183,3 @@ def adopt(flags: argparse.Namespace, settings: Mapping[str, Any], source: object
                 "leave it out"
             )
         setattr(flags, name, value)
-
-
-def read_pipeline(flags: argparse.Namespace) -> dict[str, Any]:
-    """The pipeline's fields of a `Layout`."""
-    schedule, pp = flags.schedule, flags.pp or 1
-    if schedule not in SCHEDULES:
-        if not os.path.exists(schedule):
-            raise UsageError(
-                f"unknown schedule {schedule!r}; choose from {', '.join(SCHEDULES)}, or name a file"
-            )
-        lines = (line.partition("#")[0].strip() for line in read_lines(schedule))
-        try:
-            schedule = Schedule(filter(None, lines))
-        except UsageError as error:
-            raise UsageError(f"{flags.schedule}: {error}") from None
-        pp = flags.pp or len(schedule.actions)
-    return {
-        "pp": pp,
-        "microbatches": flags.microbatches,
-        "schedule": schedule,
-        "chunks": flags.chunks,
-    }

@@ -31,6 +31,7 @@ def add_flags(parser: argparse.ArgumentParser) -> None:
     add("--tp", 1, "tensor-parallel ranks")
     add("--pp", 1, "pipeline-parallel ranks")
     add("--dp", 1, "replicas, which share the prompts out")
+    add("--ep", 1, "expert-parallel ranks, which share the experts out")
     add("--microbatches", None, "groups of prompts in flight per replica (default: --pp)")
     add_backend_flags(add)
 
@@ -47,7 +48,9 @@ def main(flags: argparse.Namespace) -> int:
             print(shown(("" if started else flags.prompt[0]) + piece), end="", flush=True)
             started = True
 
-    layout = Layout(**taken(flags, "tp", "pp", "dp", "microbatches", "algorithm", "node_size"))
+    layout = Layout(
+        **taken(flags, "tp", "pp", "dp", "ep", "microbatches", "algorithm", "node_size")
+    )
     options = taken(flags, "max_new_tokens", "temperature", "top_k", "top_p", "seed", "dtype")
     options |= taken(flags, "backend", "device", "trace")
     results = generate(flags.model, flags.prompt, layout=layout, on_text=show_first, **options)

@@ -14,9 +14,9 @@ from ref3d.cli.flags import (
     add_model_flags,
     adder,
     adopt,
-    read_pipeline,
     taken,
 )
+from ref3d.cli.schedule_files import read_pipeline
 from ref3d.cli.summary import FEW_ROWS, describe_model
 from ref3d.cli.terminal import console, table, to_json
 from ref3d.errors import UsageError

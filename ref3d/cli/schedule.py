@@ -2,8 +2,9 @@
 
 import argparse
 
-from ref3d.cli.flags import add_pipeline_flags, adder, at_least, read_pipeline
+from ref3d.cli.flags import add_pipeline_flags, adder, at_least
 from ref3d.cli.outputs import check_outputs
+from ref3d.cli.schedule_files import read_pipeline
 from ref3d.cli.terminal import console, printable, table, to_json
 from ref3d.files.writing import write_whole
 from ref3d.pipeline import simulate

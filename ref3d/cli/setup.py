@@ -11,8 +11,9 @@ from typing import Any
 from ref3d.backends import launcher, mpi
 from ref3d.backends.launch import check_world_size
 from ref3d.backends.registry import choose, uses_mpi
-from ref3d.cli.flags import OPTIMIZERS, SHAPE, adopt, read_pipeline, taken
+from ref3d.cli.flags import HABITS, KIND, OPTIMIZERS, SHAPE, adopt, taken
 from ref3d.cli.outputs import check_outputs
+from ref3d.cli.schedule_files import read_pipeline
 from ref3d.cli.terminal import console
 from ref3d.errors import UsageError
 from ref3d.inference.sources import from_checkpoint, load_model
@@ -40,7 +41,8 @@ IGNORED_INPUT = "note: the text is Python's help topics; to use standard input, 
 def set_up(flags: argparse.Namespace) -> tuple[Run, Corpus, Model]:
     pipeline = read_pipeline(flags)
     ranks = check_world_size(
-        flags.tp * flags.dp * flags.dp_replicate * pipeline["pp"], flags.backend
+        flags.tp * flags.cp * flags.ep * flags.dp * flags.dp_replicate * pipeline["pp"],
+        flags.backend,
     )
     where = choose(flags.backend, flags.device, ranks)
     if uses_mpi(where[0]):
@@ -53,11 +55,14 @@ def set_up(flags: argparse.Namespace) -> tuple[Run, Corpus, Model]:
 
     config = start.config if start else _new_config(flags, holds_ids)
     config = replace(config, **taken(flags, "dropout", "dtype"))
+    config = _with_habits(config, flags, is_new=start is None)
     config.check_seq_len(flags.seq_len)
     if flags.microbatches and isinstance(pipeline["schedule"], str):  # the rest would be empty
         pipeline["microbatches"] = min(flags.microbatches, flags.batch_size)
     others = taken(flags, "tp", "dp", "zero", "sequence_parallel", "recompute", "bucket_bytes")
-    others |= taken(flags, "dp_replicate", "stage_layers", "gradient_dtype")
+    others |= taken(
+        flags, "dp_replicate", "stage_layers", "gradient_dtype", "ep", "cp", "cp_method"
+    )
     layout = Layout(**pipeline, **others, **taken(flags, "algorithm", "node_size"))
     kind = OPTIMIZERS[flags.optimizer]
     if flags.warmup is None:
@@ -114,7 +119,21 @@ def set_up(flags: argparse.Namespace) -> tuple[Run, Corpus, Model]:
 def _new_config(flags: argparse.Namespace, holds_ids: bool) -> GPTConfig:
     if not holds_ids and flags.vocab not in (None, GPTConfig.vocab):
         raise UsageError("text is read as 256 kinds of byte; --vocab is for a .bin of token ids")
-    return GPTConfig(**taken(flags, *SHAPE, "seq_len"), vocab=flags.vocab or GPTConfig.vocab)
+    # Until a .bin has been read, any of its ids may turn out to be the one that ends a document.
+    unknown_yet = holds_ids and flags.document_end is not None
+    vocab = flags.vocab or (max(GPTConfig.vocab, flags.document_end + 1) if unknown_yet else None)
+    return GPTConfig(**taken(flags, *SHAPE, *KIND, "seq_len"), vocab=vocab or GPTConfig.vocab)
+
+
+def _with_habits(config: GPTConfig, flags: argparse.Namespace, is_new: bool) -> GPTConfig:
+    for name in ("experts_per_token", "balance"):
+        if name in flags.given and config.experts is None:
+            fix = "add --experts N" if is_new else "this model has none, so leave it out"
+            raise UsageError(f"--{name.replace('_', '-')} is for a mixture of experts; {fix}")
+    changes = {name: getattr(flags, name) for name in HABITS if name in flags.given}
+    if changes.get("balance", config.balance) != config.balance:
+        changes["balance_rate"] = None  # a loss's factor is no step for a bias
+    return replace(config, **changes)
 
 
 def _holds_ids(files: list[str]) -> bool:
@@ -167,7 +186,7 @@ def _pretrained(flags: argparse.Namespace) -> SavedModel | None:
     if flags.model is None:
         return None
     model = load_model(flags.model)
-    adopt(flags, {name: getattr(model.config, name) for name in (*SHAPE, "vocab")}, flags.model)
+    adopt(flags, taken(model.config, *SHAPE, *KIND, "vocab"), flags.model)
     defaults = FINE_TUNING | {"seq_len": min(flags.seq_len, model.config.seq_len)}
     vars(flags).update({name: value for name, value in defaults.items() if name not in flags.given})
     return model
@@ -186,7 +205,7 @@ def _resume(flags: argparse.Namespace, saved: Checkpoint) -> SavedModel:
         flags.model = origin
     settings: dict[str, Any] = dict(manifest["settings"])
     adopt(flags, {name: settings[name] for name in INHERITED}, saved.folder)
-    adopt(flags, {"vocab": model.config.vocab}, saved.folder)
+    adopt(flags, taken(model.config, *KIND, *HABITS, "vocab"), saved.folder)
     planned, done = manifest["settings"]["steps"], manifest["step"]
     flags.steps = flags.steps if "steps" in flags.given else planned
     if flags.steps < planned:

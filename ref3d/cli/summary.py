@@ -9,7 +9,7 @@ from rich.console import Console
 from ref3d.cli.terminal import console, table
 from ref3d.models import GPTConfig
 from ref3d.sharding.drawing import format_ranks, format_size
-from ref3d.sharding.geometry import all_coords
+from ref3d.sharding.geometry import OPTIONAL_AXES, all_coords
 from ref3d.training.memory import model_state
 from ref3d.training.model import Model
 from ref3d.training.run import Run
@@ -21,9 +21,10 @@ FEW_ROWS = "note: --batch-size is less than the replicas × --microbatches, so s
 
 
 def describe_model(config: GPTConfig, parameters: int) -> str:
+    experts = f", {config.experts_per_token} of {config.experts} experts" if config.experts else ""
     return (
         f"{'Llama' if config.family == 'llama' else 'GPT'}, {parameters:,} parameters in "
-        f"{config.dtype}: layers={config.layers} heads={config.heads} width={config.width}"
+        f"{config.dtype}: layers={config.layers} heads={config.heads} width={config.width}{experts}"
     )
 
 
@@ -31,7 +32,8 @@ def headline(run: Run, corpus: Corpus, model: Model) -> str:
     config, layout, schedule = run.config, run.layout, model.schedule
     parameters = sum(weight.numel() for weight in model.weights.values())
     name = layout.schedule if isinstance(layout.schedule, str) else "your own"
-    extras = f", dp_replicate={layout.dp_replicate}" * (layout.dp_replicate > 1)
+    extras = "".join(f", {a}={n}" for a, n in layout.mesh_shape.items() if a in OPTIONAL_AXES)
+    extras += f" ({layout.cp_method})" * (layout.cp > 1)
     extras += f", ZeRO {layout.zero}" * bool(layout.zero)
     extras += f", gradients in {layout.gradient_dtype}" * bool(layout.gradient_dtype)
     extras += ", sequence parallel" * layout.sequence_parallel

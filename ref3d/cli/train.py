@@ -87,7 +87,9 @@ def main(flags: argparse.Namespace) -> int:
     if not last:  # under mpiexec, only rank 0's process has followed the run
         return 0
     if flags.json:
-        figures = {name: last[name] for name in ("step", "loss", "val_loss")}
+        figures = {
+            name: last[name] for name in ("step", "loss", "val_loss", "imbalance") if name in last
+        }
         ranks_json = list(map(summary.rank_figures, stats))
         print(
             to_json(figures | {"tokens_per_second": speed, "sample": sample, "ranks": ranks_json})
@@ -98,6 +100,10 @@ def main(flags: argparse.Namespace) -> int:
         f"validation loss {last['val_loss']:.4f}, {speed:,.0f} tokens/s\n",
         style="bold",
     )
+    if "imbalance" in last:
+        out.print(
+            f"Experts: in the last step, the busiest had {last['imbalance']:.2f} times its share\n"
+        )
     if sample:
         out.print("Sample", style="bold")
         out.print(sample + "\n", soft_wrap=True)
@@ -168,6 +174,7 @@ def _following(run: Run, stream: str | None) -> Iterator[dict[str, Any]]:
         recent.append(metrics["seconds"])
         speed = run.batch_size * run.seq_len * len(recent) / sum(recent)
         step, text = metrics["step"], f"loss {metrics['loss']:.4f}  {speed:,.0f} tokens/s"
+        text += f"  imbalance {metrics['imbalance']:.2f}" if "imbalance" in metrics else ""
         text += f"  validation {metrics['val_loss']:.4f}" if "val_loss" in metrics else ""
         bar.update(task, completed=step, description=text)
         if bar.disable and (step % max(1, run.steps // 10) == 0 or "val_loss" in metrics):

@@ -56,7 +56,8 @@ def decode(comm: Communicator, request: Request) -> dict[int, tuple[list[int], f
     pp, model = mesh.group(PIPELINE_AXIS), request.model.build(mesh, dtype=request.dtype).eval()
     everything = list(model.layers.values())
     layers, last = everything[assign_to_stages(everything, pp.size, pp.size)[pp.rank]], pp.size - 1
-    replicas = mesh.group(*(axis for axis in BATCH_AXES if axis in mesh.shape))
+    # The ranks on `ep` need each other at every token, so they follow the same prompts.
+    replicas = mesh.group(*(axis for axis in BATCH_AXES if axis not in MODEL_AXES))
     mine = range(replicas.rank, len(request.prompts), replicas.size)
     speaks = mesh.group(PIPELINE_AXIS, *MODEL_AXES).rank == 0  # one rank for each replica
     for layer in layers if mine else ():

@@ -49,11 +49,15 @@ def generate(
         raise UsageTypeError("prompts must be a list of one or more, as in ['Once upon']")
     sampler = Sampler(temperature, top_k, top_p, seed)
     layout = layout or Layout()
-    usable = "tp", "pp", "dp", "microbatches", "algorithm", "node_size", "bucket_bytes"
+    usable = "tp", "pp", "dp", "ep", "microbatches", "algorithm", "node_size", "bucket_bytes"
     if layout != Layout(**{name: getattr(layout, name) for name in usable}):
-        raise UsageError("generating takes a layout's tp, pp, dp, microbatches and algorithm alone")
+        raise UsageError(
+            "generating takes only a layout's tp, pp, dp, ep, microbatches and algorithm"
+        )
     model = model if isinstance(model, SavedModel) else load_model(model)
     replace(model.config, dtype=dtype or model.config.dtype)  # which checks it
+    if layout.ep > 1 and model.config.experts is None:
+        raise UsageError("this model has no experts for ep to share out; use dp or tp instead")
     model.tokenizer.decode([])  # so that a missing one is found now, and not at the end
     layers_per_stage(model.config.layers, layout.pp, layout.pp)
     encoded = [_encode(model, prompt, number) for number, prompt in enumerate(prompts)]

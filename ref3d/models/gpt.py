@@ -21,13 +21,12 @@ activation checkpointing need nothing from the model but its list of `layers`.
 Every forward runs under `explicit()`, so each of its collectives is a line that someone wrote.
 """
 
-from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 from ref3d import nn
-from ref3d.errors import UsageError, check_choice, check_number
-from ref3d.limits import check_size
-from ref3d.nn.attention import head_shape
+from ref3d.errors import UsageError
+from ref3d.models.config import DTYPES as DTYPES
+from ref3d.models.config import GPTConfig as GPTConfig
 from ref3d.nn.cache import KVCache
 from ref3d.nn.embedding import embed
 from ref3d.nn.linear import as_tensor, project
@@ -36,50 +35,24 @@ from ref3d.tensor import Mesh, ParallelTensor
 from ref3d.tensor.fitting import explicit
 from ref3d.tensor.random import Key
 
-DTYPES = ("float64", "float32", "bfloat16", "float16")
-FAMILIES = ("gpt2", "llama")
 AXIS = "tp"  # the mesh axis of the plan above
 STD = 0.02  # of the initial weights, as in GPT-2
 
 
-@dataclass(frozen=True, kw_only=True)
-class GPTConfig:
-    """The family "gpt2" has LayerNorm, learned positions, GELU and biases. The family "llama" has
-    RMSNorm, rotary positions, a gated MLP and no biases.
-    """
+class Tokens(NamedTuple):
+    """What passes between layers, if a block needs to know more about a token than its vector."""
 
-    vocab: int = 256
-    layers: int = 4
-    heads: int = 4
-    width: int = 64
-    seq_len: int = 64  # the longest sequence
-    dropout: float = 0.0
-    dtype: str = "float32"
-    family: str = "gpt2"
-    kv_heads: int | None = None  # by default, as many as heads
-    head_dim: int | None = None  # by default, width / heads
-    hidden: int | None = None  # of the MLP; by default, 4 × width
-    tied: bool = True  # whether the head is the token table
-    eps: float = 1e-5
-    rope_theta: float = 10000.0  # for "llama"
+    x: ParallelTensor  # [batch seq width]
+    counted: ParallelTensor | None = None  # [batch seq], which is False for padding
 
-    def __post_init__(self) -> None:
-        for name in ("vocab", "layers", "seq_len", "width", "heads"):
-            check_size(name, getattr(self, name))
-        for name in ("kv_heads", "head_dim", "hidden"):
-            if getattr(self, name) is not None:
-                check_size(name, getattr(self, name))
-        check_choice("family", self.family, FAMILIES)
-        head_shape(self.width, self.heads, self.kv_heads, self.head_dim, _rope_theta(self))
-        check_number("dropout", self.dropout, 0, 1)
-        check_number("eps", self.eps)
-        check_choice("dtype", self.dtype, DTYPES)
 
-    def check_seq_len(self, seq_len: int) -> None:
-        if seq_len > self.seq_len:
-            raise UsageError(
-                f"the model's context is {self.seq_len}; use a --seq-len of that or less"
-            )
+def _unpacked(given: ParallelTensor | Tokens) -> Tokens:
+    return given if isinstance(given, Tokens) else Tokens(given)
+
+
+def _packed(tokens: Tokens) -> ParallelTensor | Tokens:
+    """A plain tensor, if there is nothing more to say."""
+    return tokens.x if all(each is None for each in tokens[1:]) else tokens
 
 
 class GPT(nn.Module):
@@ -88,7 +61,7 @@ class GPT(nn.Module):
     def __init__(self, mesh: Mesh, config: GPTConfig, *, seed: Key = 0) -> None:
         self.config = config
         self.embedding = Embedding(mesh, config, seed)
-        self.blocks = [Block(mesh, config, (seed, index)) for index in range(config.layers)]
+        self.blocks = [Block(mesh, config, index, (seed, index)) for index in range(config.layers)]
         self.head = Head(mesh, config, self.embedding.tokens.weight, seed)
 
     @property
@@ -115,6 +88,7 @@ class Embedding(nn.Module):
             mesh,
             config.vocab,
             config.width,
+            padding=config.padding_token,
             seed=(seed, "tokens"),
             std=STD,
             dtype=config.dtype,
@@ -129,7 +103,7 @@ class Embedding(nn.Module):
             self.positions.matrices = None  # a table of vectors, and no hidden layer
         self.dropout = nn.Dropout(config.dropout)
 
-    def forward(self, ids: Any, cache: KVCache | None = None) -> ParallelTensor:
+    def forward(self, ids: Any, cache: KVCache | None = None) -> ParallelTensor | Tokens:
         ids = as_tensor(ids, self.tokens.weight.mesh)
         # With a cache the row packs several sequences, so it may be longer than any one of them.
         if ids.ndim != 2 or (ids.shape[1] > self.longest and not cache):
@@ -138,19 +112,22 @@ class Embedding(nn.Module):
                 f"not {ids.shape}"
             )
         with explicit():
-            x = self.tokens(ids)  # ends with g
+            x = _scaled(self.tokens(ids), self.config.embedding_scale)  # ends with g
             if self.positions is not None:
                 if cache:
                     x = x + embed(cache.positions, self.positions)
                 else:
                     x = x + self.positions[: ids.shape[1]]
-            return self.dropout(x)
+            counted = None
+            if self.config.experts and self.config.padding_token is not None and not cache:
+                counted = ids != self.config.padding_token
+            return _packed(Tokens(self.dropout(x), counted))
 
 
 class Block(nn.Module):
     """Attention and then an MLP, each of which adds to the residual stream [batch seq width]."""
 
-    def __init__(self, mesh: Mesh, config: GPTConfig, seed: Key) -> None:
+    def __init__(self, mesh: Mesh, config: GPTConfig, index: int, seed: Key) -> None:
         # Each block adds two terms to the residual stream, so they start smaller in a deep model.
         out_std = STD / (2 * config.layers) ** 0.5
         has_biases = config.family == "gpt2"
@@ -171,29 +148,31 @@ class Block(nn.Module):
             axis=AXIS,
         )
         self.mlp_norm = _norm(mesh, config)
-        self.mlp = nn.MLP(
-            mesh,
-            config.width,
-            config.hidden,
-            gated=config.family == "llama",
-            bias=has_biases,
-            seed=seed,
-            std=STD,
-            out_std=out_std,
-            dtype=config.dtype,
-            axis=AXIS,
-        )
+        self.mlp = _feed_forward(mesh, config, index, seed, out_std)
         self.dropout = nn.Dropout(config.dropout)
+        self.residual_scale = config.residual_scale
         # For balancing stages: a multiply-add for each weight, and two for each earlier token.
-        weights = sum(weight.numel() for weight in self.parameters())
+        weights = sum(weight.size for weight in self.parameters())
+        if isinstance(self.mlp, nn.MoE):
+            weights += self.mlp.cost_per_token - sum(each.size for each in self.mlp.parameters())
         self.cost_per_token = weights + config.seq_len * config.width
 
-    def forward(self, x: ParallelTensor, cache: KVCache | None = None) -> ParallelTensor:
+    def forward(
+        self, x: ParallelTensor | Tokens, cache: KVCache | None = None
+    ) -> ParallelTensor | Tokens:
         # Attention and the MLP each begin with f and end with g. The norms, dropout and the sums
         # treat each token by itself, so they work on whichever tokens this rank holds.
+        tokens = _unpacked(x)
+        x = tokens.x
         with explicit():
-            x = x + self.dropout(self.attention(self.attention_norm(x), cache))
-            return x + self.dropout(self.mlp(self.mlp_norm(x)))
+            x = self._add(x, self.attention(self.attention_norm(x), cache))
+            normed = self.mlp_norm(x)
+            is_mixture = isinstance(self.mlp, nn.MoE)
+            x = self._add(x, self.mlp(normed, tokens.counted) if is_mixture else self.mlp(normed))
+        return _packed(tokens._replace(x=x))
+
+    def _add(self, x: ParallelTensor, branch: ParallelTensor) -> ParallelTensor:
+        return x + _scaled(self.dropout(branch), self.residual_scale)
 
 
 class Head(nn.Module):
@@ -203,6 +182,7 @@ class Head(nn.Module):
 
     def __init__(self, mesh: Mesh, config: GPTConfig, tokens: nn.Parameter, seed: Key) -> None:
         self.norm = _norm(mesh, config)
+        self.logit_divisor = config.logit_divisor
         if config.tied:
             self.table = tokens
         else:
@@ -216,8 +196,9 @@ class Head(nn.Module):
             )
             self.table.matrices = None  # as for the token table
 
-    def forward(self, x: ParallelTensor, cache: KVCache | None = None) -> ParallelTensor:
+    def forward(self, x: ParallelTensor | Tokens, cache: KVCache | None = None) -> ParallelTensor:
         """With a cache, only each sequence's last token gets logits: [sequences vocab/tp]."""
+        x = _unpacked(x).x
         with explicit():
             if cache:
                 last_tokens = [span.stop - 1 for span in cache.spans.values()]
@@ -225,7 +206,38 @@ class Head(nn.Module):
             x = self.norm(x)
             x = x.gathered_briefly({AXIS: Replicate()})  # Megatron-LM's f
             # No g follows, since the loss works on a sharded vocabulary.
-            return project(x, self.table)
+            return _scaled(project(x, self.table), 1 / self.logit_divisor)
+
+
+def _scaled(x: ParallelTensor, factor: float) -> ParallelTensor:
+    return x if factor == 1 else x * float(factor)
+
+
+def _feed_forward(mesh: Mesh, config: GPTConfig, index: int, seed: Key, out_std: float) -> Any:
+    """A block's second half: an MLP, or a mixture of them."""
+    gated = config.family == "llama"
+    options: dict[str, Any] = {
+        "gated": gated,
+        "seed": seed,
+        "std": STD,
+        "out_std": out_std,
+        "dtype": config.dtype,
+        "axis": AXIS,
+    }
+    if config.experts is None or index in config.dense_layers:
+        return nn.MLP(mesh, config.width, config.hidden, bias=not gated, **options)
+    return nn.MoE(
+        mesh,
+        config.width,
+        config.expert_hidden or config.hidden or 4 * config.width,
+        config.experts,
+        config.experts_per_token,
+        shared_hidden=config.shared_hidden,
+        renormalize=config.renormalize,
+        balance=config.balance,
+        balance_rate=config.balance_rate,
+        **options,
+    )
 
 
 def _norm(mesh: Mesh, config: GPTConfig) -> nn.Module:

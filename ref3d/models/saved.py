@@ -9,7 +9,7 @@ from weakref import WeakKeyDictionary
 import numpy as np
 
 from ref3d.arrays import Array, as_dtype
-from ref3d.errors import FileError
+from ref3d.errors import FileError, UsageError
 from ref3d.models.gpt import GPT, GPTConfig
 from ref3d.models.tokenizer import Tokenizer
 from ref3d.nn import Module, Parameter
@@ -31,9 +31,20 @@ class SavedModel:
 
     def build(self, mesh: Mesh, *, dtype: str | None = None, dropout: float = 0.0) -> GPT:
         """The model on this mesh. A weight is read when it is first used."""
-        model = GPT(mesh, replace(self.config, dtype=dtype or self.config.dtype, dropout=dropout))
+        config = replace(self.config, dtype=dtype or self.config.dtype, dropout=dropout)
+        return self.build_as(mesh, config)
+
+    def build_as(self, mesh: Mesh, config: GPTConfig) -> GPT:
+        """`config` differs from the model's own only in how it is to be trained."""
+        if self.config.balance == "bias" != config.balance and config.experts:
+            raise UsageError(
+                "this model routes by a bias, which it would lose; keep balance 'bias'"
+            )
+        model = GPT(mesh, config)
+        is_bias_new = config.balance != self.config.balance  # if so, it starts at zero
         for name, weight in model.named_parameters().items():
-            weight.source = partial(self._shard, name, weight)
+            if not (is_bias_new and name.endswith(".mlp.bias")):
+                weight.source = partial(self._shard, name, weight)
         BUILT_FROM[model.embedding] = self
         return model
 

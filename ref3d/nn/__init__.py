@@ -10,6 +10,7 @@ from ref3d.nn.linear import ColumnParallelLinear, RowParallelLinear
 from ref3d.nn.loss import cross_entropy
 from ref3d.nn.mlp import MLP, gelu
 from ref3d.nn.module import Module, Parameter
+from ref3d.nn.moe import MoE
 from ref3d.nn.norm import LayerNorm, RMSNorm
 from ref3d.nn.running import add_loss
 
@@ -19,6 +20,7 @@ __all__ = [
     "ColumnParallelLinear",
     "Dropout",
     "LayerNorm",
+    "MoE",
     "Module",
     "Parameter",
     "RMSNorm",

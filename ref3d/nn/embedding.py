@@ -14,7 +14,7 @@ from typing import Any
 import numpy as np
 
 from ref3d.arrays import Array, as_matrix, namespace
-from ref3d.errors import OutOfRangeError, UsageTypeError
+from ref3d.errors import OutOfRangeError, UsageTypeError, whole_number
 from ref3d.kernels import replaceable
 from ref3d.nn.linear import DEFAULT_AXIS, as_tensor, placement_like
 from ref3d.nn.module import Module, Parameter
@@ -25,7 +25,10 @@ from ref3d.tensor.random import Key
 
 
 class VocabParallelEmbedding(Module):
-    """Token ids of any shape become vectors of `width`. The weight is [vocab/tp, width]."""
+    """Token ids of any shape become vectors of `width`. The weight is [vocab/tp, width].
+
+    The row of the id `padding` gets no gradient from the lookup, as with PyTorch's `padding_idx`.
+    """
 
     def __init__(
         self,
@@ -33,12 +36,16 @@ class VocabParallelEmbedding(Module):
         vocab: int,
         width: int,
         *,
+        padding: int | None = None,
         seed: Key | None = None,
         std: float = 1.0,
         dtype: Any = np.float32,
         requires_grad: bool = True,
         axis: str = DEFAULT_AXIS,
     ) -> None:
+        if padding is not None and not 0 <= whole_number("padding", padding) < vocab:
+            raise OutOfRangeError(f"padding is {padding}; use an id from 0 to {vocab - 1}")
+        self.padding = padding
         self.axis = axis
         self.cost_per_token = width  # for balancing stages: a lookup, however large the table
         self.weight = Parameter.normal(
@@ -55,13 +62,13 @@ class VocabParallelEmbedding(Module):
     def forward(self, ids: Any) -> ParallelTensor:
         ids = as_tensor(ids, self.weight.mesh)
         all_ids = ids.redistribute({self.axis: Replicate()})  # any id may be in this rank's rows
-        terms = embed(all_ids, self.weight)  # [... width], Partial
+        terms = embed(all_ids, self.weight, padding=self.padding)  # [... width], Partial
         output = placement_like(ids, self.axis, token_dims=ids.ndim)
         return terms.redistribute({self.axis: output})  # Megatron-LM's g
 
 
 @custom_op("..., vocab width -> ... width", summed="vocab")
-def embed(ids: Array, table: Array, *, ctx: Context) -> Array:
+def embed(ids: Array, table: Array, *, padding: int | None = None, ctx: Context) -> Array:
     """`table[ids]`, with zeros for the ids whose rows are on other ranks."""
     xp = namespace(table)
     vocab = ctx.shape("table")[0]
@@ -75,10 +82,12 @@ def embed(ids: Array, table: Array, *, ctx: Context) -> Array:
 
 
 @embed.gradient("table")
-def _(g: Array, ids: Array, ctx: Context) -> Array:
+def _(g: Array, ids: Array, padding: int | None, ctx: Context) -> Array:
     # A row's gradient is the sum over the tokens that looked it up.
     held = ctx.slices("table")[0]
     is_local, rows = local_ids(ids, held)
+    if padding is not None:
+        is_local = is_local & (ids.reshape(ids.size) != padding)
     return scatter_add(as_matrix(g), rows, is_local, held.stop - held.start)
 
 

@@ -17,7 +17,7 @@ from typing import TypeAlias
 
 from ref3d.arrays import is_float
 from ref3d.errors import UsageTypeError
-from ref3d.nn.running import ExtraLoss, RunningMicrobatch
+from ref3d.nn.running import ExtraLoss, RunningMicrobatch, Tally
 from ref3d.nn.trees import Tree, leaves, tree_map
 from ref3d.tensor import Mesh, ParallelTensor
 from ref3d.tensor.autograd import Backward, Edge, Gradient, Leaf, Origin, tape, without_partial
@@ -31,6 +31,7 @@ class LayerTape:
     entries: list[Leaf | None]  # each collects the gradient of an input, if that needs one
     exits: list[Origin | None]
     extra_losses: list[ExtraLoss]
+    tallies: list[Tally]
 
     def edges(self) -> list[Edge]:
         return tape(*self.exits, *(each.per_row.origin for each in self.extra_losses))
@@ -84,7 +85,7 @@ def call_on_own_tape(
     y = tree_map(leave, y)
     exits = [tensor.origin for tensor in leaves(y)]
     extra_losses = [each._replace(per_row=leave(each.per_row)) for each in microbatch.extra_losses]
-    return y, LayerTape(mesh, entries, exits, extra_losses)
+    return y, LayerTape(mesh, entries, exits, extra_losses, microbatch.tallies)
 
 
 def uniform_gradient(x: ParallelTensor, value: float) -> ParallelTensor | None:

@@ -3,17 +3,19 @@
 Besides its input and its output, a layer has two ties to the step, and both pass through here:
 
     in      which rows these are, and the keys of their random numbers
-    out     extra losses
+    out     extra losses, and tallies
 
 Each call of a layer gets a new `RunningMicrobatch`. So recomputation replays a layer exactly: it
 starts from the same keys, and whatever it reports a second time is not added to the first.
 """
 
 import contextlib
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextvars import ContextVar
 from dataclasses import dataclass, field
-from typing import NamedTuple
+from typing import Any, NamedTuple
+
+import numpy as np
 
 from ref3d.arrays import is_float
 from ref3d.errors import UsageError, UsageTypeError
@@ -26,11 +28,21 @@ class ExtraLoss(NamedTuple):
     per_row: ParallelTensor  # [rows]
 
 
+class Tally(NamedTuple):
+    """Counts that the trainer sums over the global batch, as of the tokens that chose an expert."""
+
+    about: Any  # a Parameter, whose name they are reported under
+    counts: ParallelTensor  # a vector, which may be Partial but not sharded
+    adjusts: Any  # a frozen Parameter that follows the counts, or None
+    change: Callable[[np.ndarray], np.ndarray]  # what to add to it, given the step's totals
+
+
 @dataclass
 class RunningMicrobatch:
     mesh: Mesh
     draws: Draws  # its keys, and its place in the batch
     extra_losses: list[ExtraLoss] = field(default_factory=list)
+    tallies: list[Tally] = field(default_factory=list)
 
     @contextlib.contextmanager
     def entered(self) -> Iterator[None]:
@@ -71,3 +83,8 @@ def add_loss(name: str, per_row: ParallelTensor) -> None:
         )
     if microbatch:
         microbatch.extra_losses.append(ExtraLoss(name, per_row))
+
+
+def add_tally(tally: Tally) -> None:
+    if microbatch := running.get():
+        microbatch.tallies.append(tally)

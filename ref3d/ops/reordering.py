@@ -54,7 +54,9 @@ def _reorder_gradient(g: Array, dim: int, routes: Routes, ctx: Context) -> Array
     xp = namespace(g)
     rows = g.swapaxes(0, dim)
     of_arrived = xp.zeros((sum(routes.arriving), *rows.shape[1:]), g.dtype)
-    if rows.size:
+    if len(rows) == len(of_arrived):  # no row was used twice, and assigning is far quicker
+        of_arrived[xp.asarray(routes.order)] = rows
+    elif rows.size:
         xp.add.at(of_arrived, xp.asarray(routes.order), rows)
     returned = ctx.comm.all_to_all([of_arrived[span] for span in consecutive(routes.arriving)])
     grad = xp.zeros(shape_of(ctx.slices("x")), g.dtype)

@@ -18,7 +18,7 @@ from typing import Any
 from ref3d.errors import UsageError
 from ref3d.nn.layer_tape import Gradients, LayerTape, call_on_own_tape, detached
 from ref3d.nn.module import Parameter
-from ref3d.nn.running import ExtraLoss, RunningMicrobatch
+from ref3d.nn.running import ExtraLoss, RunningMicrobatch, Tally
 from ref3d.nn.trees import Tree, leaves, tree_map
 from ref3d.pipeline.activations import Activations
 from ref3d.tensor import Mesh, ParallelTensor
@@ -48,6 +48,7 @@ class Microbatch:
     share: float = 1.0  # of its loss in the step's loss
     row_share: float = 1.0  # of one row of an extra loss
     extra_losses: list[ExtraLoss] = field(default_factory=list)  # that this rank's F has found
+    tallies: list[Tally] = field(default_factory=list)  # likewise
 
 
 @dataclass(eq=False)
@@ -130,6 +131,7 @@ class Stage:
         # Their values are counted here, and so not again when the layer is recomputed.
         for name, per_row in tape.extra_losses:
             microbatch.extra_losses.append(ExtraLoss(name, per_row.detach()))
+        microbatch.tallies.extend(tape.tallies)
         return y
 
     def _layer_backward(

@@ -40,7 +40,7 @@ Slices: TypeAlias = tuple[slice, ...]
 PIPELINE_AXIS = "pp"
 # A trainer's mesh has these axes only if they are larger than 1. So that one model runs under every
 # layout, they may be named on any mesh, and count as one rank where it lacks them.
-OPTIONAL_AXES = ("dp_replicate",)
+OPTIONAL_AXES = ("dp_replicate", "ep", "cp")
 
 
 @lru_cache(maxsize=64)

@@ -47,7 +47,7 @@ _clock = itertools.count()
 
 
 @contextlib.contextmanager
-def setting(variable: ContextVar[bool], value: bool) -> Iterator[None]:
+def setting(variable: ContextVar[Any], value: Any) -> Iterator[None]:
     token = variable.set(value)
     try:
         yield

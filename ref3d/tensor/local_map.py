@@ -30,7 +30,7 @@ from ref3d.arrays import Array, Shape, is_float
 from ref3d.errors import UsageError, UsageTypeError
 from ref3d.sharding.geometry import PIPELINE_AXIS, Sharding, sharding_of_shards
 from ref3d.sharding.placements import Partial, Placement, Replicate
-from ref3d.tensor.autograd import Edge, Node, recording
+from ref3d.tensor.autograd import Edge, Node, Regathered, recording
 from ref3d.tensor.local_group import LocalGroup, Region, whole
 from ref3d.tensor.mesh import Mesh
 from ref3d.tensor.tensor import ParallelTensor
@@ -197,8 +197,9 @@ def _enter(x: ParallelTensor, axes: tuple[str, ...], region: Region) -> Parallel
         region.must_run[node] = x.dtype
     part = region.tensor(x.local, node)
     part.name = x.name
-    if x.is_parameter:  # under ZeRO 3, the tape must not keep the gathered weight here either
-        part.stand_in = x.stand_in
+    if x.is_parameter:  # it is no activation, and under ZeRO 3 the tape must not keep it at all
+        local = x.local
+        part.stand_in = x.stand_in or Regathered(lambda: local)
     return part
 
 

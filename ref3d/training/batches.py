@@ -24,7 +24,7 @@ from ref3d.pipeline.stage import Microbatch
 from ref3d.sharding.placements import Placement, Shard, consecutive, even_sizes, join_each
 from ref3d.tensor import Mesh, ParallelTensor
 from ref3d.tensor.random import Key
-from ref3d.training.layout import BATCH_AXES, SEQUENCE_AXIS, Layout
+from ref3d.training.layout import BATCH_AXES, CONTEXT_AXIS, SEQUENCE_AXIS, Layout
 
 Batch: TypeAlias = "np.ndarray | dict[Any, Batch]"  # the first dim of each array is the batch
 
@@ -86,8 +86,10 @@ def _count_rows(inputs: Batch, layout: Layout) -> int:
 def _shard(array: np.ndarray, sizes: tuple[int, ...], mesh: Mesh, layout: Layout) -> ParallelTensor:
     placements = _rows_by_replica(sizes, mesh)
     # Dim 1 may be something other than the sequence. No harm: a placement changes no value.
-    if layout.sequence_parallel and array.ndim > 1:
-        placements[SEQUENCE_AXIS] = Shard(1)
+    if array.ndim > 1:
+        placements[CONTEXT_AXIS] = Shard(1)
+        if layout.sequence_parallel:
+            placements[SEQUENCE_AXIS] = Shard(1)
     return ParallelTensor.from_dense(array, mesh, placements)
 
 

@@ -15,17 +15,19 @@ from ref3d.comm.algorithms import Algorithm
 from ref3d.comm.communicator import Communicator
 from ref3d.errors import UsageError, UsageTypeError, check_choice, whole_number
 from ref3d.models.gpt import DTYPES
+from ref3d.nn.context_parallel import CP_METHODS
 from ref3d.pipeline import Schedule, make_schedule
 from ref3d.pipeline.schedules import check_schedule
 from ref3d.sharding.geometry import OPTIONAL_AXES
 from ref3d.tensor import Mesh
 
 # From the slowest to the fastest. Neighbouring ranks differ on tp, which talks the most.
-AXES = ("dp_replicate", "dp", "pp", "tp")
+AXES = ("dp_replicate", "dp", "pp", "ep", "cp", "tp")
 
-BATCH_AXES = ("dp_replicate", "dp")  # each rank on these has its own rows of the batch
+BATCH_AXES = ("dp_replicate", "dp", "ep")  # each rank on these has its own rows of the batch
 ZERO_AXIS = "dp"  # ZeRO shards over this one. Beside other batch axes, that is hybrid sharding.
-MODEL_AXES = ("tp",)  # on these a model may shard its own weights
+MODEL_AXES = ("ep", "tp")  # on these a model may shard its own weights
+CONTEXT_AXIS = "cp"  # each rank on this one has its own part of every sequence
 SEQUENCE_AXIS = "tp"  # under sequence parallelism, this one also cuts the tokens between layers
 
 RECOMPUTE = ("none", "selective", "full")
@@ -34,7 +36,7 @@ ZERO_STAGES = (0, 1, 2, 3)
 
 @dataclass(frozen=True, kw_only=True)
 class Layout:
-    """`Layout()` is the dense run. Ranks count along tp first, then pp, dp and dp_replicate."""
+    """`Layout()` is the dense run. Ranks count along tp, then cp, ep, pp, dp, dp_replicate."""
 
     tp: int = 1
     pp: int = 1
@@ -51,11 +53,15 @@ class Layout:
     dp_replicate: int = 1  # more replicas, over which ZeRO does not shard (HSDP)
     stage_layers: Sequence[int] | str | None = None  # counts, or "balanced"; by default even
     gradient_dtype: str | None = None  # in which gradients accumulate and are summed
+    ep: int = 1  # shards the experts, and elsewhere the batch
+    cp: int = 1  # shards the sequence
+    cp_method: str = "ring"
 
     def __post_init__(self) -> None:
         for name in (*AXES, "bucket_bytes"):
             whole_number(name, getattr(self, name), 1)
         check_choice("ZeRO stage", self.zero, ZERO_STAGES)
+        check_choice("cp_method", self.cp_method, CP_METHODS)
         check_choice("recompute", self.recompute, RECOMPUTE)
         if self.gradient_dtype is not None:
             name = getattr(self.gradient_dtype, "__name__", str(self.gradient_dtype))  # np.float32

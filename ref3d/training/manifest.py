@@ -68,6 +68,26 @@ class ModelShape(TypedDict):
     tied: bool | int | None  # a pretrained model's config may have spelled it as 0, 1 or null
     eps: float
     rope_theta: float
+    experts: NotRequired[int]
+    experts_per_token: NotRequired[int]
+    balance: NotRequired[str]
+    balance_rate: NotRequired[float]
+    renormalize: NotRequired[bool]
+    expert_hidden: NotRequired[int]
+    shared_hidden: NotRequired[int]
+    dense_layers: NotRequired[list[int]]
+    document_end: NotRequired[int]
+    padding_token: NotRequired[int]
+    window: NotRequired[int]
+    unwindowed_layers: NotRequired[list[int]]
+    rope_scaling: NotRequired[list[float]]
+    qk_norm: NotRequired[bool]
+    qkv_bias: NotRequired[bool]
+    out_bias: NotRequired[bool]
+    embedding_scale: NotRequired[float]
+    residual_scale: NotRequired[float]
+    attention_scale: NotRequired[float]
+    logit_divisor: NotRequired[float]
 
 
 class StoredTokenizer(TypedDict):

@@ -29,7 +29,7 @@ from ref3d.training.model import Layers, Model
 from ref3d.training.optimizers import Optimizer
 from ref3d.training.stopping import StopRequest
 from ref3d.training.text import Corpus
-from ref3d.training.trainer import Stats, Trainer
+from ref3d.training.trainer import Stats, StepResult, Trainer
 
 progress = logging.getLogger("ref3d.progress")  # each step's figures, as the record's `metrics`
 
@@ -56,9 +56,7 @@ class Run:
 
     def make_layers(self, mesh: Mesh) -> Layers:
         if self.start:
-            return self.start.build(
-                mesh, dtype=self.config.dtype, dropout=self.config.dropout
-            ).layers
+            return self.start.build_as(mesh, self.config).layers
         return GPT(mesh, self.config, seed=self.seed).layers
 
     @property
@@ -133,7 +131,8 @@ def _train(comm: Communicator, run: Run, corpus: Corpus, outputs: Outputs) -> Ra
 
     for step in range(trainer.steps_taken + 1, run.steps + 1):
         with np.errstate(all="ignore"):  # a run that diverges gets one message
-            figures = asdict(trainer.step(*corpus.batch(run.seed, step, run.batch_size)))
+            result = trainer.step(*corpus.batch(run.seed, step, run.batch_size))
+            figures = asdict(result) | _about_experts(result)
             _check_finite(figures, "loss")
             if not trainer.loss_scale:  # with one, an overflow only skips the step
                 _check_finite(figures, "grad_norm")
@@ -155,6 +154,15 @@ def _train(comm: Communicator, run: Run, corpus: Corpus, outputs: Outputs) -> Ra
         if stopped_by:
             return RankReport(trainer.stats(), "", saved, stopped_by)
     return RankReport(trainer.stats(), sample(trainer, corpus, outputs.sample, run.seed), saved)
+
+
+def _about_experts(result: StepResult) -> dict[str, float]:
+    """`imbalance` is the busiest expert's load over the mean, in the worst layer. Even is 1."""
+    figures = {f"{name}_loss": value for name, value in result.extra_losses.items()}
+    if result.expert_loads:
+        ratios = [each.max() / each.mean() for each in result.expert_loads.values() if each.any()]
+        figures["imbalance"] = float(max(ratios, default=1))
+    return figures
 
 
 def _check_finite(figures: Mapping[str, Any], name: str) -> None:

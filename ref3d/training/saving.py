@@ -6,7 +6,7 @@ offsets, and reads whichever slices its new layout gives it. No tensor is sent e
 
 import json
 from collections.abc import Iterator, Mapping
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, fields
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -15,12 +15,13 @@ import numpy as np
 
 from ref3d.arrays import to_host, widen
 from ref3d.files import folders
+from ref3d.models.config import GPTConfig
 from ref3d.models.recognition import recognise
 from ref3d.models.tokenizer import Tokenizer
 from ref3d.sharding.geometry import PIPELINE_AXIS
 from ref3d.tensor import ParallelTensor
 from ref3d.training.checkpoint import Checkpoint, fingerprint
-from ref3d.training.manifest import Fingerprint, write_manifest
+from ref3d.training.manifest import Fingerprint, ModelShape, write_manifest
 from ref3d.training.model import Model
 from ref3d.training.precision import LossScale
 from ref3d.training.resuming import check_fits_trainer
@@ -61,17 +62,27 @@ def _describe_model(
     if tokenizer is None:  # the trainer saw only ids; 256 of them are taken to be bytes
         tokenizer = Tokenizer(numbers=None if gpt.config.vocab == 256 else gpt.config.vocab)
     files = None if tokenizer.files is None else list(tokenizer.files)
-    fields: dict[str, Any] = {
-        "model": asdict(gpt.config),
+    about: dict[str, Any] = {
+        "model": _fields_of(gpt.config),
         "tokenizer": {"files": files, "end_tokens": tokenizer.end_tokens},
     }
     if tokenizer.numbers:
-        fields["tokenizer"]["numbers"] = True
+        about["tokenizer"]["numbers"] = True
     if any(ours != theirs for ours, theirs in gpt.names.items()):
-        fields["names"] = gpt.names
+        about["names"] = gpt.names
     if gpt.origin and gpt.origin.hub_settings:
-        fields["hub"] = gpt.origin.hub_settings
-    return fields, tokenizer.files or {}
+        about["hub"] = gpt.origin.hub_settings
+    return about, tokenizer.files or {}
+
+
+def _fields_of(config: GPTConfig) -> dict[str, Any]:
+    """An option at its default is left out, so that a release which lacks it can read on."""
+    required = ModelShape.__required_keys__
+    return {
+        field.name: getattr(config, field.name)
+        for field in fields(config)
+        if field.name in required or getattr(config, field.name) != field.default
+    }
 
 
 def _seal(path: Path) -> Fingerprint:

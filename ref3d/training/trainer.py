@@ -4,7 +4,9 @@ Each kind of parallelism enters at one place, and the step itself names no axis:
 
     tensor      the layers' own placements                     nn/linear.py
     pipeline    the order of forward and backward passes       pipeline/executor.py
-    data        the placement of the inputs                    batches.py
+    data        the placement of the inputs' rows              batches.py
+    context     that of their tokens, which attention reads    nn/attention.py
+    expert      that of the rows again, and of the experts     nn/moe.py
     ZeRO        those of weights, gradients and state          zero.py
 """
 
@@ -24,6 +26,7 @@ from ref3d.comm.communicator import Communicator
 from ref3d.comm.endpoint import CommStats
 from ref3d.errors import UsageError, UsageTypeError, check_choice, check_number
 from ref3d.models.tokenizer import Tokenizer
+from ref3d.nn.context_parallel import cp_method
 from ref3d.nn.loss import IGNORE_INDEX
 from ref3d.nn.module import evaluating
 from ref3d.nn.trees import Tree
@@ -47,6 +50,7 @@ from ref3d.training.objective import Count, Loss, Objective
 from ref3d.training.optimizers import AdamW, Optimizer
 from ref3d.training.precision import LossScale
 from ref3d.training.predictions import join_outputs
+from ref3d.training.tallies import Tallies
 from ref3d.training.tied import TiedWeights
 from ref3d.training.totals import (
     sum_by_name,
@@ -71,6 +75,7 @@ class StepFigures:
 
 class StepResult(StepFigures):
     extra_losses: dict[str, float]  # from `nn.add_loss`, by name; they are no part of `loss`
+    expert_loads: dict[str, np.ndarray]  # by each router's name, how often each expert was chosen
 
 
 @dataclass(frozen=True)
@@ -177,18 +182,19 @@ class Trainer:
             np.errstate(over=overflow, invalid=overflow),
         ):
             inputs, targets = agreed_batch(self.mesh.comm, inputs=inputs, targets=targets)
-            loss, extra_losses, norm = self._step(inputs, targets, step, lr)
+            loss, norm, extra_losses, tallied = self._step(inputs, targets, step, lr)
         seconds = perf_counter() - began
         self.steps_taken = step
         self._seconds += seconds
         self._comm_stats += self.mesh.comm.stats() - comm_before
         result = StepResult(step, loss, norm, lr, seconds)
         result.extra_losses = extra_losses
+        result.expert_loads = tallied
         return result
 
     def _step(
         self, inputs: Batch, targets: Batch, step: int, lr: float
-    ) -> tuple[float, dict[str, float], float]:
+    ) -> tuple[float, float, dict[str, float], dict[str, np.ndarray]]:
         # In float16, backward starts from a multiple of the loss, so that small gradients survive.
         scale = self._last_scale = self.loss_scale.value if self.loss_scale else 1.0
         microbatches = self._cut(inputs, targets, step, scale)
@@ -206,9 +212,11 @@ class Trainer:
             own_loss = term_of_loss(microbatches, losses)
             own_squares = term_of_squared_norm(self._tied.each_gradient_once())
             own_extra = terms_of_extra_losses(microbatches)
-            own = own_loss, own_squares, len(own_extra)
+            tallies = Tallies(microbatches, self.weights)
+            own = own_loss, own_squares, len(own_extra) + len(tallies)
             loss, squared_norm, any_extra = sum_over_ranks(self.mesh, *own)
             extra_losses = sum_by_name(self.mesh, own_extra) if any_extra else {}
+            tallied = tallies.sum_over_ranks(self.mesh) if any_extra else {}
             loss /= scale
             norm = math.sqrt(squared_norm) / scale
 
@@ -216,9 +224,10 @@ class Trainer:
             if math.isfinite(norm):
                 self._updates += 1
                 self.weights.update(self._clipping(norm) / scale, lr, self._updates)
+                tallies.adjust_weights(tallied)
             if self.loss_scale:
                 self.loss_scale = self.loss_scale._after(overflowed=not math.isfinite(norm))
-        return loss, extra_losses, norm
+        return loss, norm, extra_losses, tallied
 
     def _cut(self, inputs: Batch, targets: Batch, step: int, scale: float) -> list[Microbatch]:
         with self._phase("cut the batch", "Each replica takes its rows of each micro-batch"):
@@ -233,6 +242,7 @@ class Trainer:
                 setting(recording, training),
                 setting(evaluating, not training),
                 setting(selective, self.layout.recompute == "selective"),
+                setting(cp_method, self.layout.cp_method),
             ):
                 return executor.run(backward=training)
         except BaseException:  # the caller may catch it, and step again

@@ -11,7 +11,9 @@ from typing import Any
 from ref3d.trace.recorder import Event
 
 # Calls that move no array, and would only interrupt the story.
-_HEADERS_ALONE = "Mesh checksum draw from_local names outputs local_map requires_grad lengths"
+_HEADERS_ALONE = (
+    "Mesh checksum draw from_local names outputs local_map requires_grad lengths tallies"
+)
 BOOKKEEPING = {("message", name) for name in _HEADERS_ALONE.split()}
 
 

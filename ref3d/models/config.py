@@ -1,0 +1,130 @@
+"""`GPTConfig`: the shape of the one transformer, and the few options that tell its kinds apart.
+
+Mistral, Qwen, Mixtral and Granite are each the family "llama" with some of these options set.
+"""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from numbers import Real
+
+from ref3d.errors import UsageError, UsageTypeError, check_choice, check_number, whole_number
+from ref3d.limits import check_size
+from ref3d.nn.attention import head_shape
+from ref3d.nn.routing import BALANCES, check_choices
+
+DTYPES = ("float64", "float32", "bfloat16", "float16")
+FAMILIES = ("gpt2", "llama")
+
+
+@dataclass(frozen=True, kw_only=True)
+class GPTConfig:
+    """The family "gpt2" has LayerNorm, learned positions, GELU and biases. The family "llama" has
+    RMSNorm, rotary positions, a gated MLP and no biases.
+    """
+
+    vocab: int = 256
+    layers: int = 4
+    heads: int = 4
+    width: int = 64
+    seq_len: int = 64  # the longest sequence
+    dropout: float = 0.0
+    dtype: str = "float32"
+    family: str = "gpt2"
+    kv_heads: int | None = None  # by default, as many as heads
+    head_dim: int | None = None  # by default, width / heads
+    hidden: int | None = None  # of the MLP; by default, 4 × width
+    tied: bool = True  # whether the head is the token table
+    eps: float = 1e-5
+    rope_theta: float = 10000.0  # for "llama"
+
+    # A mixture of experts in place of the MLP
+    experts: int | None = None
+    experts_per_token: int = 2
+    balance: str = "loss"  # how the experts are kept evenly loaded: "none", "loss" or "bias"
+    balance_rate: float | None = None  # the loss's factor, or the bias's step; see nn.MoE
+    renormalize: bool | None = None  # the chosen experts' weights; by default, if there are several
+    expert_hidden: int | None = None  # by default, `hidden`
+    shared_hidden: int | None = None  # of one more expert, which every token uses
+    dense_layers: Sequence[int] = ()  # those that keep a plain MLP
+
+    # Special tokens
+    document_end: int | None = None  # a token attends only within its document, which this ends
+    padding_token: int | None = None  # its lookup has no gradient, and it counts in no balance
+
+    # Attention
+    window: int | None = None  # a token sees this many, itself included
+    unwindowed_layers: Sequence[int] = ()  # those that see everything all the same
+    rope_scaling: Sequence[float] | None = None  # Llama 3's (factor, low, high, original context)
+    qk_norm: bool = False  # an RMSNorm over each head of the queries and of the keys
+    qkv_bias: bool = False  # for "llama"
+    out_bias: bool = False  # likewise, of attention's output
+
+    # Granite's multipliers
+    embedding_scale: float = 1.0
+    residual_scale: float = 1.0
+    attention_scale: float | None = None  # of the scores; by default 1 / √head_dim
+    logit_divisor: float = 1.0
+
+    def __post_init__(self) -> None:
+        for name in ("vocab", "layers", "seq_len", "width", "heads"):
+            check_size(name, getattr(self, name))
+        optional = "kv_heads head_dim hidden experts expert_hidden shared_hidden window"
+        for name in optional.split():
+            if getattr(self, name) is not None:
+                check_size(name, getattr(self, name))
+        check_choice("family", self.family, FAMILIES)
+        theta = self.rope_theta if self.family == "llama" else None
+        head_shape(self.width, self.heads, self.kv_heads, self.head_dim, theta)
+        check_number("dropout", self.dropout, 0, 1)
+        check_number("eps", self.eps)
+        check_choice("dtype", self.dtype, DTYPES)
+
+        check_choice("balance", self.balance, BALANCES)
+        if self.experts is not None:
+            check_choices(self.experts, self.experts_per_token)
+        for name in ("embedding_scale", "residual_scale", "attention_scale", "balance_rate"):
+            if getattr(self, name) is not None:
+                check_number(name, getattr(self, name))
+        check_number("logit_divisor", self.logit_divisor, 1e-30)
+        for name in ("document_end", "padding_token"):
+            self._check_token(name)
+        for name in ("dense_layers", "unwindowed_layers"):
+            self._check_layers(name)
+        if self.rope_scaling is not None:
+            self._check_rope_scaling(self.rope_scaling)
+
+    def _check_token(self, name: str) -> None:
+        token = getattr(self, name)
+        if token is not None and whole_number(name, token, 0) >= self.vocab:
+            raise UsageError(
+                f"{name} is {token}, which is outside a vocabulary of {self.vocab}; "
+                f"use 0 to {self.vocab - 1}"
+            )
+
+    def _check_layers(self, name: str) -> None:
+        given = getattr(self, name)
+        if not isinstance(given, list | tuple | range):
+            raise UsageTypeError(f"{name} must list layers by number, as in [0, 2], not {given!r}")
+        numbers = tuple(whole_number(f"a layer in {name}", each, 0) for each in given)
+        if any(number >= self.layers for number in numbers):
+            raise UsageError(
+                f"{name} is {list(numbers)}, but the layers are 0 to {self.layers - 1}"
+            )
+        object.__setattr__(self, name, numbers)
+
+    def _check_rope_scaling(self, given: Sequence[float]) -> None:
+        are_numbers = isinstance(given, list | tuple) and all(isinstance(x, Real) for x in given)
+        if not are_numbers or len(given) != 4 or not (min(given) > 0 and given[1] < given[2]):
+            raise UsageError(
+                "rope_scaling must be positive numbers (factor, low, high, original context) with "
+                f"low below high, such as (8, 1, 4, 8192), not {given!r}"
+            )
+        if self.family != "llama":
+            raise UsageError("rope_scaling is for rotary positions, which only 'llama' has")
+        object.__setattr__(self, "rope_scaling", tuple(given))
+
+    def check_seq_len(self, seq_len: int) -> None:
+        if seq_len > self.seq_len:
+            raise UsageError(
+                f"the model's context is {self.seq_len}; use a --seq-len of that or less"
+            )
