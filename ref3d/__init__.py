@@ -1,4 +1,4 @@
-"""Tensor, pipeline and data parallelism in plain NumPy. The layout never changes the result.
+"""The ways to train in parallel, in plain NumPy. The layout never changes the result.
 
 Each package imports only from those above it:
 
@@ -10,7 +10,7 @@ Each package imports only from those above it:
     kernels    tuned twins of the plain definitions
     tensor     Mesh, ParallelTensor and autograd
     ops        the tensor's arithmetic
-    nn         tensor-parallel layers
+    nn         layers: tensor parallel, context parallel and expert parallel
     models     the transformer, and Hugging Face's names for its parts
     pipeline   schedules, and the executor that runs them
     training   data parallelism, ZeRO, optimizers and the training step

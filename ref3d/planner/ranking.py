@@ -57,6 +57,11 @@ def plan(
         limits.check_size(name, size)
     config.check_seq_len(seq_len)
     fixed = _check_fixed(fixed, config, gpus)
+    if config.experts is not None:
+        raise UsageError(
+            "the planner has no model of experts, and would count this one as dense; "
+            "`ref3d train` shows each rank's share of the weights before it starts"
+        )
     cluster = _cluster(hardware, config.dtype, gpus)
     # The two 16-bit floats take the same room, and bfloat16 is slow to load.
     config = replace(config, dtype=config.dtype.replace("bfloat", "float"))

@@ -16,6 +16,8 @@ except ImportError as error:
 from ref3d.arrays import Shape
 from ref3d.comm.algorithms import ALGORITHMS
 from ref3d.models import GPTConfig
+from ref3d.nn.context_parallel import CP_METHODS
+from ref3d.nn.routing import BALANCES
 from ref3d.pipeline.schedules import SCHEDULES
 from ref3d.sharding.geometry import OPTIONAL_AXES
 from ref3d.sharding.placements import Partial, Placement, Replicate, Shard, even_sizes
@@ -126,13 +128,14 @@ def layouts(draw: st.DrawFn, layers: int | None = None, max_ranks: int = 8) -> L
         algorithm=algorithm,
         node_size=draw(st.integers(1, 4)) if algorithm == "hierarchical" else None,
         stage_layers=draw(st.sampled_from([None, "balanced"])),
+        cp_method=draw(st.sampled_from(CP_METHODS)),
         gradient_dtype=draw(st.sampled_from([None, "float64"])),
     )
 
 
 @st.composite
 def gpt_runs(draw: st.DrawFn, max_ranks: int = 8) -> tuple[GPTConfig, Layout]:
-    """A tiny float64 GPT-2 or Llama with dropout, and a layout. Nothing need divide evenly."""
+    """A tiny float64 GPT with dropout and any options, and a layout. Nothing need divide evenly."""
     layout, heads = draw(layouts(8, max_ranks)), draw(st.integers(1, 3))
     config = GPTConfig(
         vocab=draw(st.integers(2, 11)),
@@ -147,9 +150,46 @@ def gpt_runs(draw: st.DrawFn, max_ranks: int = 8) -> tuple[GPTConfig, Layout]:
     if draw(st.booleans()):
         group = draw(st.integers(1, 2))
         config = replace(config, family="llama", heads=heads * group, kv_heads=heads, head_dim=2)
+    if layout.ep > 1 or draw(st.booleans()):
+        config = replace(config, **draw(_experts(config)))
+    if layout.cp > 1 or draw(st.booleans()):
+        config = replace(config, **draw(_attention_options(config)))
     if draw(st.booleans()):  # any counts, so that a stage may have no block at all
         stages = layout.make_schedule().stages
         cuts = sorted(draw(st.integers(0, config.layers)) for _ in range(stages - 1))
         counts = [end - start for start, end in zip([0, *cuts], [*cuts, config.layers])]
         layout = replace(layout, stage_layers=counts)
     return config, layout
+
+
+def _some_layers(config: GPTConfig) -> st.SearchStrategy[list[int]]:
+    return st.lists(st.integers(0, config.layers - 1), max_size=1)
+
+
+@st.composite
+def _experts(draw: st.DrawFn, config: GPTConfig) -> dict[str, Any]:
+    experts = draw(st.integers(1, 5))
+    return {
+        "experts": experts,
+        "experts_per_token": draw(st.integers(1, min(3, experts))),
+        "expert_hidden": draw(st.integers(1, 4)),
+        "shared_hidden": draw(st.none() | st.integers(1, 3)),
+        "balance": draw(st.sampled_from(list(BALANCES))),
+        "balance_rate": 0.1,
+        "dense_layers": draw(_some_layers(config)),
+        "padding_token": draw(st.none() | st.just(1)),
+    }
+
+
+@st.composite
+def _attention_options(draw: st.DrawFn, config: GPTConfig) -> dict[str, Any]:
+    options: dict[str, Any] = {
+        "seq_len": draw(st.integers(2, 9)),
+        "document_end": draw(st.none() | st.just(0)),
+        "window": draw(st.none() | st.integers(1, 4)),
+        "unwindowed_layers": draw(_some_layers(config)),
+    }
+    if config.family == "llama" and draw(st.booleans()):  # all that later families have added
+        options |= {"rope_scaling": (8, 1, 4, 8), "qk_norm": True, "qkv_bias": True}
+        options |= {"embedding_scale": 3, "residual_scale": 0.5, "attention_scale": 0.4}
+    return options

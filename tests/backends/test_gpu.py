@@ -237,3 +237,10 @@ def test_a_llama_generates_and_its_checkpoint_moves_between_devices(gpus, tmp_pa
     for options in ({"backend": "threads"}, place):
         resumed = ref3d.launch(program, 2, args=(Layout(pp=2), True), **options)[0]
         assert resumed == pytest.approx(expected, rel=1e-9)
+
+
+@pytest.mark.parametrize("balance", ["loss", "bias"])
+def test_experts_on_the_device_equal_the_dense_run_on_the_cpu(gpus, balance):
+    config = replace(DROPPING, layers=2, experts=3, shared_hidden=5, balance=balance)
+    config = replace(config, family="llama" if balance == "loss" else "gpt2", padding_token=1)
+    check_gpt(config, Layout(ep=2, tp=2, dp=2, zero=3), **where(gpus, 8))
