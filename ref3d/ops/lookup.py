@@ -16,7 +16,7 @@ from typing import Any
 
 import numpy as np
 
-from ref3d.arrays import Array, namespace
+from ref3d.arrays import Array, Shape, namespace
 from ref3d.errors import OutOfRangeError, UsageError
 from ref3d.ops.operands import spell
 from ref3d.ops.views import broadcast_to, merge_dims
@@ -93,8 +93,8 @@ def by_integers(x: ParallelTensor, indices: list[Any]) -> ParallelTensor:
 
     beside: list[int | None] = []
     picking = []
-    for index, length in zip(indices, x.shape):
-        partner = _walks_beside(index, length, len(shape))
+    for dim, index in enumerate(indices):
+        partner = _walks_beside(index, dim, x.shape[dim], shape)
         if partner in beside:  # as in x[i, i]: two dims of x cannot both be cut like the indices
             partner = None
         beside.append(partner)
@@ -113,13 +113,15 @@ def by_integers(x: ParallelTensor, indices: list[Any]) -> ParallelTensor:
     return look_up.apply(rule, [x, *picking], {"beside": tuple(beside), "ndim": len(shape)})
 
 
-def _walks_beside(index: Any, length: int, ndim: int) -> int | None:
-    """If `index` is `arange(length)`, laid along one of the indices' `ndim` dims: which one."""
-    if isinstance(index, ParallelTensor) or length < 2 or length not in index.shape:
+def _walks_beside(index: Any, dim: int, length: int, shape: Shape) -> int | None:
+    """If `index` is `arange(length)`, laid along one dim of the indices' `shape`: which one."""
+    if isinstance(index, ParallelTensor) or not np.array_equal(index.ravel(), np.arange(length)):
         return None
-    if not np.array_equal(index.ravel(), np.arange(length)):
+    if index.shape.count(1) < index.ndim - 1:
         return None
-    return ndim - index.ndim + index.shape.index(length)
+    if length < 2:  # it could lie along any dim as short, so take the one of the same number
+        return dim if shape[dim : dim + 1] == (length,) else None
+    return len(shape) - index.ndim + index.shape.index(length)
 
 
 # Masks

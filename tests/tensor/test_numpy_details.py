@@ -40,6 +40,7 @@ BY_ROW, BY_COLUMN = Shard(0), Shard(1)
         (lambda x: x[[0, 1, 1, 7]], Shard(0, (3, 1)), 0),
         (lambda x: x[np.arange(8), np.argmax(x, 1)], BY_ROW, 0),
         (lambda x: np.take_along_axis(x, np.argsort(-x), 1), BY_ROW, 0),
+        (lambda x: np.take_along_axis(x[:1], np.argsort(-x[:1]), 1), BY_ROW, 0),
         (lambda x: x[np.array([[7, 0]])], Partial(), 0),
         (lambda x: np.roll(x, 1, 0), BY_ROW, 2 * ROW),  # a halo of one row each
         (lambda x: np.diff(x, axis=0), Shard(0, (3, 4)), ROW),
