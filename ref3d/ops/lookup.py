@@ -72,7 +72,8 @@ def _local_places(
             ctx.require(((-length <= index) & (index < length)).all(), error)
             place = xp.where(index < 0, index + length, index) - held.start
         else:
-            place = _as_rows(xp.arange(held.stop - held.start), ndim - 1 - partner)
+            others = tuple(dim for dim in range(ndim) if dim != partner)
+            place = xp.expand_dims(xp.arange(held.stop - held.start), others)
         is_mine = (place >= 0) & (place < held.stop - held.start)
         places.append(xp.where(is_mine, place, 0))
         is_here = is_here & is_mine

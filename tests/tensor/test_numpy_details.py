@@ -200,6 +200,7 @@ def test_a_mean_and_a_variance_over_a_mask():
         lambda x: x[None].transpose(2, 0, 1).squeeze(axis=1) + x.transpose() + x.transpose((1, 0)),
         lambda x: x.mT.swapaxes(0, 1).flatten() + x.ravel().copy(),
         lambda x: x.take([2, 0], axis=1).repeat(2, axis=0).clip(max=9).round(),
+        lambda x: x[np.arange(8)[None]] + x[:1][[[0]]],
         lambda x: x.dot(x.T) + X @ x.T + np.float32(2) * x[:, :1],
         lambda x: np.stack((x > 20).nonzero()),
         lambda x: x // 5 + 50 // (x + 1) + x % 4 + sum(divmod(+x, 7)),
