@@ -81,6 +81,39 @@ def zero_bubble_v(r: int, p: int, m: int, v: int) -> list[Action]:
     return list(_number(fill + steady + drain, early=r, late=2 * p - 1 - r))
 
 
+def dual_pipe_v(r: int, p: int, m: int, v: int) -> list[Action]:
+    """DeepSeek-V3's DualPipe (DeepSeek-AI 2024), in the V shape above, with the same letters.
+
+    Once the pipeline is full, a forward of one stage is *paired* with a whole backward of the
+    other: "Fbw", then "fBW". The two share no data, so a GPU can compute one while the other waits
+    for its messages, such as the experts' all-to-alls. Here they run one after the other.
+    """
+    m = max(m, 2 * p)  # the pattern needs this many; `actions_of` drops the spare ones
+    below = p - r - 1  # the ranks between this one and the bottom of the V
+
+    # Only the early stage has work until micro-batch 0 has been to the bottom and back. Its
+    # gradient then reaches the late stage first, and must make the same trip to the early one.
+    fill = "FF" * below + "Ff" * (r + 1) + "bwf" * below
+    steady = ("Fbw" + "fBW") * (m - 2 * p + r + 1)
+    steady += ("bw" + "fBW") * below  # the early stage has run out of forwards
+
+    # Only backwards are left, and other ranks wait for each. So the last p put off their Ws.
+    backwards = "bB" * (r + 1) + "B" * below
+    drain = ""
+    owed: list[str] = []  # the Ws that were put off, oldest first
+    for index, backward in enumerate(backwards):
+        if len(owed) > r:  # no more than r + 1 wait at once
+            drain += owed.pop(0)
+        drain += backward
+        weight = "W" if backward == "B" else "w"
+        if index < len(backwards) - p:
+            drain += weight
+        else:
+            owed.append(weight)
+    drain += "".join(owed)
+    return list(_number(fill + steady + drain, early=r, late=2 * p - 1 - r))
+
+
 def _number(letters: str, early: int, late: int) -> Iterator[Action]:
     seen: Counter[str] = Counter()
     for letter in letters:
@@ -96,6 +129,7 @@ SCHEDULES: dict[str, tuple[Callable[[int, int, int, int], list[Action]], int | N
     "round-robin": (breadth_first, None),
     "zb-h1": (zero_bubble_h1, 1),
     "zb-v": (zero_bubble_v, 2),
+    "dualpipe-v": (dual_pipe_v, 2),
 }
 
 

@@ -31,6 +31,9 @@ from ref3d.training.memory import Memory
 
 AXES = ("tp", "pp", "dp")
 CHOICES = (*AXES, "microbatches", "schedule", "chunks", "zero", "sequence_parallel", "recompute")
+# The schedules that are tried unless one is asked for, the plainest first. DualPipeV is not among
+# them: its gain is to hide messages behind compute, and the clock overlaps nothing.
+SEARCHED = ("1f1b", "gpipe", "interleaved", "round-robin", "zb-h1", "zb-v")
 CHUNKS = (2, 4)
 SLACK = 1.01  # a layout that could be faster by less than this is not worth simulating
 
@@ -148,7 +151,7 @@ def with_whole_batches(
 def _pipelines(workload: Workload, pp: int, fixed: Mapping[str, Any]) -> list[tuple[Any, Any]]:
     if isinstance(fixed.get("schedule"), Schedule):
         return [(fixed["schedule"], fixed.get("chunks"))]
-    names = [fixed["schedule"]] if "schedule" in fixed else sorted(SCHEDULES, key="1f1b".__ne__)
+    names = [fixed["schedule"]] if "schedule" in fixed else SEARCHED
     found = []
     for name in names:
         asked = [fixed["chunks"]] if "chunks" in fixed else None

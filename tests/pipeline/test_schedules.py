@@ -1,12 +1,14 @@
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
-from support import examples
+from support import TINY, check_gpt, examples
 
 from ref3d import Ref3dError
 from ref3d.pipeline import Schedule, make_schedule, simulate
+from ref3d.pipeline.actions import _needs
 from ref3d.pipeline.executor import Receive, Send, program
 from ref3d.pipeline.schedules import SCHEDULES
+from ref3d.training import Layout
 
 RANKS, COST = st.integers(1, 8), st.integers(1, 5)
 
@@ -45,6 +47,57 @@ def test_zb_v_has_no_gap_inside_any_ranks_span(p, extra):
     assert [spans[-1].end - spans[0].start for spans in timeline.spans] == [3 * m] * p
     assert timeline.idle == [(p - 1) / 2] * p
     assert max(timeline.peak_activations) == p
+
+
+@examples(25)
+@given(RANKS, st.integers(0, 12), COST, COST, COST)
+def test_dualpipe_v_idles_like_zb_v_and_holds_one_stage_more(p, extra, f, b, w):
+    schedule = make_schedule("dualpipe-v", p, 2 * p + extra)
+    timeline = simulate(schedule, f, f, f)
+    assert timeline.idle == [(p - 1) * f / 2] * p
+    assert timeline.peak_activations == [p + 1 / 2] * p
+    w, f, b = sorted((f, b, w))  # in this order of size, DeepSeek's formula is an upper bound
+    assert max(simulate(schedule, f, b, w).idle) <= (p - 1) * (f + 2 * b - w) / 2
+
+
+def in_blocks(actions, is_bottom):
+    """A rank's actions, with each of DualPipeV's pairs as one block."""
+    blocks, rest = [], list(actions)
+    while rest:
+        three = rest[:3]
+        is_pair = [a.kind for a in three] == ["F", "B", "W"] and three[0].stage != three[1].stage
+        if is_pair and is_bottom and three[1].microbatch == 0 and three[1].stage > three[0].stage:
+            is_pair = False  # DeepSeek leaves this one apart
+        blocks.append(three if is_pair else rest[:1])
+        del rest[: len(blocks[-1])]
+    return blocks
+
+
+@examples(30)
+@given(RANKS, st.integers(0, 6), st.sampled_from([2, 2.25, 2.5, 3]))
+def test_dualpipe_v_idles_as_deepseek_says_if_each_pair_is_one_block(p, extra, pair):
+    """A block waits for all its inputs, takes `pair`, and only then gives its outputs."""
+    f = b = w = 1
+    schedule = make_schedule("dualpipe-v", p, 2 * p + extra)
+    queues = [in_blocks(own, rank == p - 1) for rank, own in enumerate(schedule.actions)]
+    ends, clocks, idle = {}, [0] * p, [0] * p
+    for _ in schedule.order:
+        for rank, queue in enumerate(queues):
+            block = queue[0] if queue else []
+            needs = {need for action in block for need in _needs(*action, 2 * p - 1)} - set(block)
+            if block and needs <= ends.keys():
+                start = max([clocks[rank], *(ends[need] for need in needs)])
+                idle[rank] += start - clocks[rank]
+                clocks[rank] = start + (pair if len(block) > 1 else f) / 2  # a stage is half a rank
+                ends |= dict.fromkeys(queue.pop(0), clocks[rank])
+    assert not any(queues)
+    longest = max(waited + max(clocks) - clock for waited, clock in zip(idle, clocks))
+    assert longest == (p - 1) * (pair + b - 2 * w) / 2
+
+
+@pytest.mark.parametrize("microbatches", [1, 2, 3])
+def test_dualpipe_v_trains_like_dense_even_if_the_pipeline_never_fills(microbatches):
+    check_gpt(TINY, Layout(pp=2, microbatches=microbatches, schedule="dualpipe-v"))
 
 
 def test_warm_ups_are_megatrons():

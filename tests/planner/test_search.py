@@ -77,6 +77,17 @@ def test_with_free_messages_and_even_stages_the_bubble_is_the_simulators(name):
     assert row.bubble == pytest.approx(simulate(make_schedule(name, 4, 8)).bubble, abs=1e-3)
 
 
+def test_dualpipe_v_is_tried_only_if_it_is_asked_for():
+    def tried(**fixed):
+        mesh = {"tp": 1, "pp": 2, "dp": 1}
+        layouts = search.layouts(Workload(MODEL, 8, MODEL.seq_len, "cuda"), mesh, fixed)
+        return {layout.schedule for layout in layouts}
+
+    assert tried() == SCHEDULES.keys() - {"dualpipe-v"}
+    assert tried(chunks=2) == {"interleaved", "round-robin", "zb-v"}
+    assert tried(schedule="dualpipe-v") == {"dualpipe-v"}
+
+
 def test_a_group_is_as_slow_as_the_wires_that_it_needs():
     hardware = replace(A100, efficiency=1)
     assert hardware._among(8, 1, 64) == (3 * 3e-6, pytest.approx(300e9))
