@@ -9,6 +9,7 @@ from ref3d.cli.terminal import console, printable, table, to_json
 from ref3d.files.writing import write_whole
 from ref3d.pipeline import simulate
 from ref3d.pipeline.drawing import PICTURE, as_svg, as_text
+from ref3d.pipeline.torch_csv import SCHEDULE_CSV, as_csv
 from ref3d.training import Layout
 
 
@@ -21,11 +22,12 @@ def add_flags(parser: argparse.ArgumentParser) -> None:
     add("--costs", None, about, type=at_least(0, float), nargs=3, metavar=("F", "B", "W"))
     add = adder(parser, "output")
     add("--svg", None, "write the picture to a file", type=str, metavar="FILE")
+    add("--csv", None, "write the schedule to a file, for PyTorch", type=str, metavar="FILE")
     add("--json", False, "print the figures for programs", action="store_true")
 
 
 def main(flags: argparse.Namespace) -> int:
-    check_outputs([(flags.svg, PICTURE)], [flags.schedule])
+    check_outputs([(flags.svg, PICTURE), (flags.csv, SCHEDULE_CSV)], [flags.schedule])
     layout = Layout(**read_pipeline(flags))
     schedule, (f, b, w) = layout.make_schedule(), flags.costs or (1, 1, 1)
     timeline = simulate(schedule, f, b, w)
@@ -35,6 +37,8 @@ def main(flags: argparse.Namespace) -> int:
     summary = (
         f"The step takes {timeline.makespan:g}. The bubble is {timeline.bubble:.1%} of that time."
     )
+    if flags.csv is not None:
+        write_whole(flags.csv, as_csv(schedule), SCHEDULE_CSV)
     if flags.svg is not None:
         picture = as_svg(
             timeline.spans, timeline.makespan, timeline.peak_activations, printable(title), summary

@@ -7,6 +7,7 @@ from typing import Any
 from ref3d.errors import UsageError
 from ref3d.pipeline import Schedule
 from ref3d.pipeline.schedules import SCHEDULES
+from ref3d.pipeline.torch_csv import from_csv, is_csv
 from ref3d.training.text import read_lines
 
 
@@ -18,9 +19,9 @@ def read_pipeline(flags: argparse.Namespace) -> dict[str, Any]:
             raise UsageError(
                 f"unknown schedule {schedule!r}; choose from {', '.join(SCHEDULES)}, or name a file"
             )
-        lines = (line.partition("#")[0].strip() for line in read_lines(schedule))
+        lines = [line.partition("#")[0].rstrip() for line in read_lines(schedule)]
         try:
-            schedule = Schedule(filter(None, lines))
+            schedule = from_csv(lines) if is_csv(lines) else Schedule(filter(None, lines))
         except UsageError as error:
             raise UsageError(f"{flags.schedule}: {error}") from None
         pp = flags.pp or len(schedule.actions)

@@ -10,7 +10,7 @@ stage 3, and the stage may be left out where it is the rank's number.
 
 import re
 from collections import Counter, defaultdict
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple, TypeAlias
 
@@ -26,6 +26,9 @@ class Action(NamedTuple):
 
     def __str__(self) -> str:
         return f"{self.kind}{self.microbatch}@{self.stage}"
+
+
+Namer: TypeAlias = Callable[[Action], str]  # what an error calls an action
 
 
 class Span(NamedTuple):
@@ -57,24 +60,24 @@ class Schedule:
         self._adopt(tuple(tuple(_read(items, rank)) for rank, items in enumerate(actions)))
 
     @staticmethod
-    def _of(ranks: Iterable[Iterable[Action]]) -> "Schedule":
+    def _of(ranks: Iterable[Iterable[Action]], name: Namer = str) -> "Schedule":
         """The same, from actions that need no parsing."""
         schedule = object.__new__(Schedule)
-        schedule._adopt(tuple(map(tuple, ranks)))
+        schedule._adopt(tuple(map(tuple, ranks)), name)
         return schedule
 
-    def _adopt(self, lists: tuple[tuple[Action, ...], ...]) -> None:
+    def _adopt(self, lists: tuple[tuple[Action, ...], ...], name: Namer = str) -> None:
         if not lists or not all(lists):
             raise UsageError("a schedule needs at least one rank, and actions for every rank")
         everything = [action for actions in lists for action in actions]
         vars(self).update(
             actions=lists,
-            owners=_owners(lists),
+            owners=_owners(lists, name),
             microbatches=max(action.microbatch for action in everything) + 1,
             splits_backward=any(action.kind == "W" for action in everything),
         )
-        self._check_complete(everything)
-        vars(self).update(order=self._find_order())
+        self._check_complete(everything, name)
+        vars(self).update(order=self._find_order(name))
 
     def __repr__(self) -> str:
         texts = (
@@ -92,7 +95,7 @@ class Schedule:
         stage = action.stage + {"F": 1, "B": -1, "W": self.stages}[action.kind]
         return action._replace(stage=stage) if 0 <= stage < self.stages else None
 
-    def _find_order(self) -> list[tuple[Action, int, int | None]]:
+    def _find_order(self, name: Namer) -> list[tuple[Action, int, int | None]]:
         """Run each rank until it must wait, and take it up again once what it needs is done."""
         order: list[tuple[Action, int, int | None]] = []
         place: dict[Triple, int] = {}
@@ -117,33 +120,39 @@ class Schedule:
                 break
         if waiting:
             stuck = {rank: Action(*need) for need, ranks in waiting.items() for rank in ranks}
-            raise UsageError(self._describe_stall(stuck, position))
+            raise UsageError(self._describe_stall(stuck, position, name))
         return order
 
-    def _describe_stall(self, stuck: dict[int, Action], position: list[int]) -> str:
+    def _describe_stall(self, stuck: dict[int, Action], position: list[int], name: Namer) -> str:
         lines = []
         for rank, need in sorted(stuck.items()):
             action, owner = self.actions[rank][position[rank]], self.owners[need.stage]
             if owner == rank:
-                return f"the schedule is out of order: on rank {rank}, put {need} before {action}"
-            lines.append(f"  rank {rank} is at {action}, and waits for {need} on rank {owner}")
+                fix = f"put {name(need)} before {name(action)}"
+                return f"the schedule is out of order: on rank {rank}, {fix}"
+            lines.append(
+                f"  rank {rank} is at {name(action)}, and waits for {name(need)} on rank {owner}"
+            )
         return "the schedule is deadlocked; reorder these:\n" + "\n".join(lines)
 
-    def _check_complete(self, everything: list[Action]) -> None:
+    def _check_complete(self, everything: list[Action], name: Namer) -> None:
         kinds, counts = "FBW" if self.splits_backward else "FB", Counter(everything)
         if len(everything) == len(counts) == len(kinds) * self.microbatches * self.stages:
             return
         if repeated := [action for action, count in counts.items() if count > 1]:
-            raise UsageError(f"the schedule repeats {_some(repeated)}; list each action once")
+            raise UsageError(f"the schedule repeats {_some(repeated, name)}; list each action once")
         wanted = (
             Action(kind, microbatch, stage)
             for microbatch in range(self.microbatches)
             for stage in range(self.stages)
             for kind in kinds
         )
+        missing = (action for action in wanted if action not in counts)
+        backward = "both halves of a backward" if self.splits_backward else "a backward"
+        highest = max(everything, key=lambda action: action.microbatch)
         raise UsageError(
-            f"the schedule is missing {_some(a for a in wanted if a not in counts)}; "
-            f"every micro-batch needs {', '.join(kinds)} on every stage"
+            f"the schedule is missing {_some(missing, name)}; every micro-batch, up to that of "
+            f"{name(highest)}, needs a forward and {backward} on every stage"
         )
 
 
@@ -169,20 +178,28 @@ def _read(items: Any, rank: int) -> Iterator[Action]:
         yield Action(match[1], int(match[2]), int(match[3] or rank))
 
 
-def _owners(ranks: Sequence[Sequence[Action]]) -> tuple[int, ...]:
+def _owners(ranks: Sequence[Sequence[Action]], name: Namer) -> tuple[int, ...]:
+    def first(stage: int, rank: int) -> str:
+        return name(next(action for action in ranks[rank] if action.stage == stage))
+
     owners: dict[int, int] = {}
     for rank, actions in enumerate(ranks):
         for stage in sorted({action.stage for action in actions}):
             if owners.setdefault(stage, rank) != rank:
                 raise UsageError(
-                    f"the schedule puts stage {stage} on ranks {owners[stage]} and {rank}; "
+                    f"the schedule puts stage {stage} on ranks {owners[stage]} and {rank}, with "
+                    f"{first(stage, owners[stage])} and {first(stage, rank)}; "
                     "a stage belongs to one rank"
                 )
     if gaps := [stage for stage in range(len(owners)) if stage not in owners]:
-        raise UsageError(f"the schedule is missing stage {gaps[0]}; number the stages from 0")
+        last = max(owners)
+        raise UsageError(
+            f"the schedule is missing stage {gaps[0]}, though it has {first(last, owners[last])}; "
+            "number the stages from 0"
+        )
     return tuple(owners[stage] for stage in range(len(owners)))
 
 
-def _some(actions: Iterable[Action]) -> str:
-    first = [str(action) for action, _ in zip(actions, range(7))]
+def _some(actions: Iterable[Action], name: Namer) -> str:
+    first = [name(action) for action, _ in zip(actions, range(7))]
     return ", ".join(first[:6]) + " and more" * (len(first) > 6)
