@@ -44,6 +44,7 @@ def real_run(config, layout, rows):
 @given(gpt_runs(), st.integers(1, 12), st.sampled_from(DTYPES), st.sampled_from([0, 0.2]))
 @example((replace(TINY, seq_len=150), Layout(tp=2, microbatches=2)), 3, "float32", 0)
 @example((replace(TINY, layers=5), Layout(pp=4, microbatches=9, schedule="zb-h1")), 9, "float16", 0)
+@example((TINY, Layout(pp=2, microbatches=5, schedule="dualpipe-v")), 7, "float32", 0)
 @example(
     (TINY, Layout(pp=2, dp=2, zero=3, schedule=["F0 F1 B1 B0", "F0 B0 F1 B1"])), 5, "float32", 0
 )
