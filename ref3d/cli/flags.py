@@ -81,7 +81,7 @@ def adder(parser: argparse.ArgumentParser, title: str, defaults: bool = True) ->
 def add_pipeline_flags(add: Add) -> None:
     add("--pp", None, "pipeline-parallel ranks", shown=1)
     add("--microbatches", None, "per step and replica", shown="as many as --pp")
-    about = f"{', '.join(SCHEDULES)}, or a file with a line of actions per rank"
+    about = f"{', '.join(SCHEDULES)}, or a file: a line of actions per rank, or PyTorch's CSV"
     add("--schedule", "1f1b", about, type=str, metavar="NAME")
     add("--chunks", None, "model chunks per rank", shown="1, or 2 if the schedule needs more")
 

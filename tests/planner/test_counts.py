@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 from hypothesis import example, given
 from hypothesis import strategies as st
-from support import TINY, examples, token_batches, with_trainer
+from support import TINY, examples, plain_gpt_runs, token_batches, with_trainer
 
 from ref3d.models import GPTConfig
 from ref3d.models.gpt import DTYPES
@@ -16,7 +16,6 @@ from ref3d.planner.counts import Counts
 from ref3d.planner.hardware import from_data_sheet
 from ref3d.planner.layers import Workload
 from ref3d.planner.search import AXES, CHOICES
-from ref3d.testing.strategies import gpt_runs
 from ref3d.training import Layout, LossScale
 
 CPUS = replace(from_data_sheet("a100", "float32"), device="cpu")
@@ -41,7 +40,7 @@ def real_run(config, layout, rows):
 
 
 @examples(25)
-@given(gpt_runs(), st.integers(1, 12), st.sampled_from(DTYPES), st.sampled_from([0, 0.2]))
+@given(plain_gpt_runs(), st.integers(1, 12), st.sampled_from(DTYPES), st.sampled_from([0, 0.2]))
 @example((replace(TINY, seq_len=150), Layout(tp=2, microbatches=2)), 3, "float32", 0)
 @example((replace(TINY, layers=5), Layout(pp=4, microbatches=9, schedule="zb-h1")), 9, "float16", 0)
 @example((TINY, Layout(pp=2, microbatches=5, schedule="dualpipe-v")), 7, "float32", 0)
@@ -65,7 +64,7 @@ def test_counts_equal_those_of_a_real_run(run, rows, dtype, dropout):
 
 
 @examples(8)
-@given(gpt_runs(), st.integers(1, 12))
+@given(plain_gpt_runs(), st.integers(1, 12))
 def test_a_row_has_the_fullest_ranks_memory_and_the_busiest_stages_traffic(run, rows):
     config, fixed = run[0], {name: getattr(run[1], name) for name in CHOICES}
     ranking = plan(config, gpus=Layout(**fixed).world_size, batch_size=rows, hardware=CPUS, **fixed)

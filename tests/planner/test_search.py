@@ -5,7 +5,7 @@ from dataclasses import replace
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
-from support import examples
+from support import examples, plain_gpt_runs
 
 from ref3d import Ref3dError
 from ref3d.models import GPTConfig
@@ -16,7 +16,6 @@ from ref3d.planner import Hardware, plan, search, timing
 from ref3d.planner.counts import Counts
 from ref3d.planner.hardware import from_data_sheet
 from ref3d.planner.layers import Workload
-from ref3d.testing.strategies import gpt_runs
 from ref3d.training import Layout
 
 A100 = from_data_sheet("a100", "bfloat16")
@@ -46,7 +45,7 @@ def test_the_search_is_within_1_percent_of_trying_everything(memory, per_node):
 
 
 @examples(60)
-@given(gpt_runs(), st.integers(1, 40))
+@given(plain_gpt_runs(), st.integers(1, 40))
 def test_the_quick_bound_is_below_the_simulated_time(run, rows):
     config, layout = replace(run[0], width=run[0].heads * 512, seq_len=512), run[1]
     clock = timing.Clock(Workload(config, rows, 512, "cuda"), replace(A100, gpus_per_node=2))

@@ -50,7 +50,7 @@ def test_a_step_makes_four_tensor_parallel_all_reduces_per_layer_and_microbatch(
     activations = 8 * HALF.seq_len * HALF.width * 2
     losses = 3 * 8 * HALF.seq_len * 4
     assert sent_on("tp", first) + sent_on("tp", last) == (4 * 4 + 2) * activations + losses
-    boundaries = {"interleaved": 3, "round-robin": 3, "zb-v": 2}.get(schedule, 1)
+    boundaries = {"interleaved": 3, "round-robin": 3, "zb-v": 2, "dualpipe-v": 2}.get(schedule, 1)
     both_ways = first.comm.bytes_sent["send", "pp"] + last.comm.bytes_sent["send", "pp"]
     assert both_ways == 2 * boundaries * activations
 

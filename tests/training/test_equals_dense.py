@@ -28,6 +28,7 @@ RUNS = gpt_runs(12), st.integers(1, 9), OPTIMIZERS, st.integers(0, 99)
 def check_drawn(run, rows, optimizer, order_seed):
     config, layout = run
     event(f"axes larger than 1: {sum(n > 1 for n in layout.mesh_shape.values())}")
+    event(f"ep {layout.ep > 1}, cp {layout.cp > 1 and layout.cp_method}")
     event(f"schedule {layout.schedule}")
     event(f"ZeRO {layout.zero}" + ", hybrid" * (min(layout.dp, layout.dp_replicate) > 1))
     event(f"stage_layers {type(layout.stage_layers).__name__}")
