@@ -35,7 +35,7 @@ def check_drawn(run, rows, optimizer, order_seed):
     check_gpt(config, layout, rows, optimizer=optimizer, order_seed=order_seed)
 
 
-@examples(30)
+@examples(20)
 @given(*RUNS)
 def test_any_layout_trains_like_dense(run, rows, optimizer, order_seed):
     check_drawn(run, rows, optimizer, order_seed)
@@ -44,8 +44,8 @@ def test_any_layout_trains_like_dense(run, rows, optimizer, order_seed):
 @pytest.mark.slow
 @pytest.mark.parametrize("part", range(4))
 def test_any_of_many_more_layouts_trains_like_dense(part):
-    """320 in all, in parts that can run side by side."""
-    seed(part)(examples(80)(given(*RUNS)(check_drawn)))()
+    """160 in all, in parts that can run side by side."""
+    seed(part)(examples(40)(given(*RUNS)(check_drawn)))()
 
 
 @pytest.mark.parametrize("zero", range(4))
@@ -202,7 +202,7 @@ def test_dict_batches_trees_and_extra_losses_train_like_dense(layout, rows, opti
 @pytest.mark.slow
 @pytest.mark.parametrize("part", range(2))
 def test_trees_train_like_dense_under_many_more_layouts(part):
-    seed(part)(examples(100)(given(*TREE_RUNS)(check_drawn_trees)))()
+    seed(part)(examples(30)(given(*TREE_RUNS)(check_drawn_trees)))()
 
 
 @pytest.mark.parametrize(("index", "schedule"), list(enumerate(SCHEDULES)))

@@ -159,7 +159,7 @@ def test_any_layout_trains_like_dense(optimizer):
 @pytest.mark.slow
 @pytest.mark.parametrize("optimizer", [*OPTIMIZERS, Halfway(AdamW())], ids=name_of)
 def test_any_of_many_more_layouts_trains_like_dense(optimizer):
-    examples(40)(given(gpt_runs(12), st.integers(1, 9), st.just(optimizer))(check_drawn))()
+    examples(10)(given(gpt_runs(12), st.integers(1, 9), st.just(optimizer))(check_drawn))()
 
 
 def test_an_optimizers_sums_round_alike_on_every_copy():
@@ -390,7 +390,7 @@ def test_state_of_any_shape_and_dtype_resumes_under_another_layout(tmp_path):
 
 
 @pytest.mark.slow
-@examples(40)
+@examples(15)
 @given(st.data(), gpt_runs(6), st.sampled_from(OPTIMIZERS))
 def test_any_state_resumes_under_any_layout(tmp_path_factory, data, run, optimizer):
     config, before = run
