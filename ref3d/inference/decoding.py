@@ -87,8 +87,11 @@ def decode(comm: Communicator, request: Request) -> dict[int, tuple[list[int], f
 
     def forward(group: _Group) -> None:
         group.cache.advance({prompt: len(tokens) for prompt, tokens in group.unseen.items()})
+        ids = np.concatenate(list(group.unseen.values()))
+        if (document_end := request.model.config.document_end) is not None:
+            group.cache.end_documents(ids == document_end)
         if pp.rank == 0:
-            x = ParallelTensor.from_dense(np.concatenate(list(group.unseen.values()))[None], mesh)
+            x = ParallelTensor.from_dense(ids[None], mesh)
         else:
             x = ParallelTensor.from_dense(pp.recv(pp.rank - 1), mesh)
         for layer in layers:

@@ -30,6 +30,7 @@ from ref3d.models.config import GPTConfig as GPTConfig
 from ref3d.nn.cache import KVCache
 from ref3d.nn.embedding import embed
 from ref3d.nn.linear import as_tensor, project
+from ref3d.nn.masks import document_positions
 from ref3d.sharding.placements import Replicate, Shard
 from ref3d.tensor import Mesh, ParallelTensor
 from ref3d.tensor.fitting import explicit
@@ -44,6 +45,7 @@ class Tokens(NamedTuple):
 
     x: ParallelTensor  # [batch seq width]
     counted: ParallelTensor | None = None  # [batch seq], which is False for padding
+    positions: ParallelTensor | None = None  # [batch seq], each in its own packed document
 
 
 def _unpacked(given: ParallelTensor | Tokens) -> Tokens:
@@ -113,15 +115,29 @@ class Embedding(nn.Module):
             )
         with explicit():
             x = _scaled(self.tokens(ids), self.config.embedding_scale)  # ends with g
+            positions = None if cache else self._positions_in_documents(ids)
             if self.positions is not None:
                 if cache:
                     x = x + embed(cache.positions, self.positions)
+                elif positions is not None:
+                    x = x + embed(positions.redistribute(ids.placements), self.positions)
                 else:
                     x = x + self.positions[: ids.shape[1]]
             counted = None
             if self.config.experts and self.config.padding_token is not None and not cache:
                 counted = ids != self.config.padding_token
-            return _packed(Tokens(self.dropout(x), counted))
+            return _packed(Tokens(self.dropout(x), counted, positions))
+
+    def _positions_in_documents(self, ids: ParallelTensor) -> ParallelTensor | None:
+        if self.config.document_end is None:
+            return None
+        # A document may have begun on any earlier rank. Ids are small, so gather whole rows.
+        gathered = {
+            axis: Replicate()
+            for axis, placement in ids.placements.items()
+            if isinstance(placement, Shard) and placement.dim == 1
+        }
+        return document_positions(ids.redistribute(gathered), document_end=self.config.document_end)
 
 
 class Block(nn.Module):
@@ -139,7 +155,12 @@ class Block(nn.Module):
             kv_heads=config.kv_heads,
             head_dim=config.head_dim,
             rope_theta=_rope_theta(config),
-            bias=has_biases,
+            rope_scaling=config.rope_scaling,
+            window=None if index in config.unwindowed_layers else config.window,
+            qk_norm_eps=config.eps if config.qk_norm else None,
+            scale=config.attention_scale,
+            bias=has_biases or config.qkv_bias,
+            out_bias=has_biases or config.out_bias,
             dropout=config.dropout,
             seed=seed,
             std=STD,
@@ -165,7 +186,8 @@ class Block(nn.Module):
         tokens = _unpacked(x)
         x = tokens.x
         with explicit():
-            x = self._add(x, self.attention(self.attention_norm(x), cache))
+            normed = self.attention_norm(x)
+            x = self._add(x, self.attention(normed, cache, positions=tokens.positions))
             normed = self.mlp_norm(x)
             is_mixture = isinstance(self.mlp, nn.MoE)
             x = self._add(x, self.mlp(normed, tokens.counted) if is_mixture else self.mlp(normed))

@@ -12,21 +12,38 @@ attention the group is 1; more is grouped-query attention (Ainslie et al. 2023).
 """
 
 import math
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
 
-from ref3d.arrays import Array, Shape, namespace
-from ref3d.errors import UsageError, check_number, whole_number
+from ref3d.arrays import Array, namespace
+from ref3d.errors import UsageError, UsageTypeError, check_number, whole_number
 from ref3d.nn.cache import KVCache
-from ref3d.nn.dot_product import CausalMask, attention, attention_backward
-from ref3d.nn.dropout import Dropout, DropoutMask
-from ref3d.nn.linear import DEFAULT_AXIS, ColumnParallelLinear, RowParallelLinear, placement_like
+from ref3d.nn.dot_product import attention, attention_backward
+from ref3d.nn.dropout import Dropout
+from ref3d.nn.heads import (
+    ScoreDropout,
+    heads_first,
+    join_heads,
+    scores_shape,
+    split_heads,
+    split_qkv,
+)
+from ref3d.nn.linear import (
+    DEFAULT_AXIS,
+    ColumnParallelLinear,
+    RowParallelLinear,
+    as_tensor,
+    placement_like,
+)
+from ref3d.nn.masks import CausalMask
 from ref3d.nn.module import Module, choose_seed
-from ref3d.nn.rotary import rotate
+from ref3d.nn.norm import RMSNorm
+from ref3d.nn.rotary import check_rope_scaling, rotary_frequencies, rotate
 from ref3d.tensor import Mesh, ParallelTensor
 from ref3d.tensor.op import Context, custom_op
-from ref3d.tensor.random import Field, Key
+from ref3d.tensor.random import Key
 
 # A long prompt attends this many queries at a time (chunked prefill), so that the memory for its
 # scores grows with its length, and not with the square of it.
@@ -36,7 +53,10 @@ PREFILL_CHUNK = 256
 class CausalSelfAttention(Module):
     """[batch seq width] to the same, with one all-reduce each way. Heads need not divide evenly.
 
-    `kv_heads` are what the ranks share out. `rope_theta` turns rotary positions on.
+    `kv_heads` are what the ranks share out. `rope_theta` turns rotary positions on, and
+    `rope_scaling` stretches them as Llama 3 does. A token sees `window` tokens, itself included.
+    `qk_norm_eps` turns on an RMSNorm over each head of the queries and of the keys. `scale`
+    multiplies the scores, in place of 1/√head_dim. `out_bias` is by default as `bias`.
     """
 
     def __init__(
@@ -48,7 +68,12 @@ class CausalSelfAttention(Module):
         kv_heads: int | None = None,
         head_dim: int | None = None,
         rope_theta: float | None = None,
+        rope_scaling: Sequence[float] | None = None,
+        window: int | None = None,
+        qk_norm_eps: float | None = None,
+        scale: float | None = None,
         bias: bool = True,
+        out_bias: bool | None = None,
         dropout: float = 0.0,
         seed: Key | None = None,
         std: float | None = None,
@@ -59,7 +84,11 @@ class CausalSelfAttention(Module):
     ) -> None:
         kv_heads, group, head_dim = head_shape(width, heads, kv_heads, head_dim, rope_theta)
         seed = choose_seed(mesh, seed)
-        self.rope_theta = rope_theta
+        self.frequencies = _frequencies(head_dim, rope_theta, rope_scaling)
+        self.window = None if window is None else whole_number("window", window, 1)
+        if scale is not None:
+            check_number("scale", scale)
+        self.scale = scale
         self.dropout = Dropout(dropout)
         self.qkv = ColumnParallelLinear(
             mesh,
@@ -73,11 +102,17 @@ class CausalSelfAttention(Module):
             axis=axis,
         )
         self.qkv.weight.matrices = f"out {group}+1+1 out in"  # the queries', keys' and values'
+        self.q_norm = self.k_norm = None
+        if qk_norm_eps is not None:
+            self.q_norm, self.k_norm = (
+                RMSNorm(mesh, head_dim, eps=qk_norm_eps, dtype=dtype, requires_grad=requires_grad)
+                for _ in range(2)
+            )
         self.out = RowParallelLinear(
             mesh,
             (kv_heads, group * head_dim),
             width,
-            bias=bias,
+            bias=bias if out_bias is None else out_bias,
             seed=(seed, "out"),
             std=out_std,
             dtype=dtype,
@@ -85,103 +120,136 @@ class CausalSelfAttention(Module):
             axis=axis,
         )
 
-    def forward(self, x: Any, cache: KVCache | None = None) -> ParallelTensor:
+    def forward(
+        self, x: Any, cache: KVCache | None = None, *, positions: Any = None
+    ) -> ParallelTensor:
+        """`positions` [batch seq] are for packed documents: each counts its own tokens from 0."""
         qkv = self.qkv(x)  # f, and then [batch seq kv_heads/tp group+2 d]
         if qkv.ndim != 5:
             raise UsageError(f"attention takes [batch, seq, width], not {qkv.ndim - 2} dims")
-        if self.rope_theta:
-            positions = cache.positions if cache else np.arange(qkv.shape[1])
-            qkv = rotate(qkv, positions=positions, theta=self.rope_theta)
+        if positions is not None:
+            positions = _checked_positions(positions, qkv)
+        qkv = self._normed_and_scaled(qkv)
+        if self.frequencies is not None:
+            turns = cache.positions[None] if cache else positions
+            qkv = rotate(qkv, turns, frequencies=self.frequencies)
 
         if cache:
-            mixed = attend_with_cache(qkv, cache=cache, layer=self)
+            mixed = attend_with_cache(qkv, cache=cache, layer=self, window=self.window)
         elif self.dropout.p > 0 and self.training:
-            key, start = qkv.mesh.draws.next_array(_scores_shape(qkv.shape))
-            mixed = attend(qkv, drop=self.dropout.p, key=key, start=start)
+            key, start = qkv.mesh.draws.next_array(scores_shape(qkv.shape))
+            mixed = attend(qkv, positions, self.window, drop=self.dropout.p, key=key, start=start)
         else:
-            mixed = attend(qkv)  # [batch seq kv_heads/tp group×d]
+            mixed = attend(qkv, positions, self.window)  # [batch seq kv_heads/tp group×d]
         return self.out(mixed, placement_like(x, self.out.axis, token_dims=2))  # ends with g
+
+    def _normed_and_scaled(self, qkv: ParallelTensor) -> ParallelTensor:
+        if self.q_norm is None and self.scale is None:
+            return qkv
+        q, k, v = qkv[..., :-2, :], qkv[..., -2:-1, :], qkv[..., -1:, :]
+        if self.q_norm is not None and self.k_norm is not None:
+            q = self.q_norm(q)
+            k = self.k_norm(k)
+        if self.scale is not None:
+            q = q * (float(self.scale) * math.sqrt(q.shape[-1]))  # attention divides by √d again
+        joined: Any = np.concatenate([q, k, v], axis=3)
+        return joined
+
+
+def attend(
+    qkv: ParallelTensor,
+    positions: ParallelTensor | None = None,
+    window: int | None = None,
+    *,
+    drop: float = 0.0,
+    key: Key = 0,
+    start: int = 0,
+) -> ParallelTensor:
+    dropout = ScoreDropout(drop, key, start) if drop else None
+    return attend_locally(qkv, positions, window=window, drop=dropout)
 
 
 # Sequences and heads may be sharded. Tokens may not, since each needs all the earlier ones.
-@custom_op("batch seq heads slots d -> batch seq heads out", whole="seq")
-def attend(
-    qkv: Array, *, drop: float = 0.0, key: Key = 0, start: int = 0, ctx: Context
+@custom_op("batch seq heads slots d, batch seq -> batch seq heads out", whole="seq")
+def attend_locally(
+    qkv: Array,
+    positions: Array | None,
+    *,
+    window: int | None,
+    drop: ScoreDropout | None,
+    ctx: Context,
 ) -> tuple[Array, dict[str, Any]]:
     """Attention within each sequence, for this rank's sequences and heads."""
     # The probabilities take seq² memory, and are cheap to compute again. So selective activation
     # checkpointing (Korthikanti et al. 2022) does not keep them.
     kept: list[Any] | None = [] if ctx.needs_grad and not ctx.recompute else None
-    q, k, v = _split(qkv)
-    out, _ = attention(q, k, v, CausalMask(), _dropout_mask(drop, key, start, ctx), kept)
-    return _join_heads(out), {"kept": kept}
+    mask = CausalMask(0, window, positions)
+    dropout = drop.of_own_heads(ctx) if drop else None
+    out, _ = attention(*split_qkv(qkv), mask, dropout, kept)
+    return join_heads(out), {"kept": kept}
 
 
-@attend.gradient("qkv")
-def _(g: Array, qkv: Array, kept: Any, drop: float, key: Key, start: int, ctx: Context) -> Array:
-    batch, seq, kv_heads, slots, head_dim = qkv.shape
-    g = _heads_first(g.reshape(batch, seq, kv_heads, slots - 2, head_dim))
-    q, k, v = _split(qkv)
-    dropout = _dropout_mask(drop, key, start, ctx)
+@attend_locally.gradient("qkv")
+def _(
+    g: Array,
+    qkv: Array,
+    positions: Array | None,
+    kept: Any,
+    window: int | None,
+    drop: ScoreDropout | None,
+    ctx: Context,
+) -> Array:
+    g = split_heads(g, head_dim=qkv.shape[-1])
+    mask = CausalMask(0, window, positions)
+    dropout = drop.of_own_heads(ctx) if drop else None
     # The gradient is fused as qkv is, so its three parts are written into views of it.
     grad = namespace(g).empty(qkv.shape, g.dtype)
-    attention_backward(g, q, k, v, CausalMask(), dropout, kept, out=_split(grad))
+    attention_backward(g, *split_qkv(qkv), mask, dropout, kept, out=split_qkv(grad))
     return grad
 
 
 @custom_op("batch seq heads slots d -> batch seq heads out", whole="batch seq")
-def attend_with_cache(qkv: Array, *, cache: KVCache, layer: object) -> Array:
+def attend_with_cache(qkv: Array, *, cache: KVCache, layer: object, window: int | None) -> Array:
     """The same, for one row of packed sequences that each go on from their cached tokens."""
     _, seq, kv_heads, slots, head_dim = qkv.shape
     out = namespace(qkv).empty((1, seq, kv_heads, slots - 2, head_dim), qkv.dtype)
-    out_by_head = _heads_first(out)[0]  # [kv_heads group seq d]
-    qkv_by_head = _heads_first(qkv)[0]  # [kv_heads slots seq d]
+    out_by_head = heads_first(out)[0]  # [kv_heads group seq d]
+    qkv_by_head = heads_first(qkv)[0]  # [kv_heads slots seq d]
     for sequence, span in cache.spans.items():
         stored = cache.extend(sequence, layer, qkv_by_head[:, -2:, span])  # [kv_heads 2 tokens d]
-        cached_before = stored.shape[2] - (span.stop - span.start)
+        mask = cache.mask(sequence, window)
         for start in range(span.start, span.stop, PREFILL_CHUNK):
             stop = min(span.stop, start + PREFILL_CHUNK)
-            earlier = cached_before + start - span.start  # tokens of the sequence before the chunk
-            seen = earlier + stop - start
+            queries = slice(start - span.start, stop - span.start)  # among the new tokens
+            keys = mask.keys_seen(queries, slice(0, stored.shape[2]))
             q = qkv_by_head[:, :-2, start:stop]
-            k = stored[:, :1, :seen]
-            v = stored[:, 1:, :seen]
-            mixed, _ = attention(q, k, v, CausalMask(earlier))
+            mixed, _ = attention(
+                q, stored[:, :1, keys], stored[:, 1:, keys], mask.part(queries, keys)
+            )
             out_by_head[:, :, start:stop] = mixed
     return out.reshape(1, seq, kv_heads, (slots - 2) * head_dim)
 
 
-def _heads_first(x: Array) -> Array:
-    """[batch seq kv_heads slots d], as a view of shape [batch kv_heads slots seq d]."""
-    return x.transpose(0, 2, 3, 1, 4)
+def _checked_positions(given: Any, qkv: ParallelTensor) -> ParallelTensor:
+    positions = as_tensor(given, qkv.mesh)
+    if positions.dtype.kind not in "iu":
+        raise UsageTypeError(f"positions must be integers, not {positions.dtype}")
+    if positions.shape != qkv.shape[:2]:
+        raise UsageError(
+            f"attention needs a position for each token, so shape {qkv.shape[:2]}, "
+            f"not {positions.shape}"
+        )
+    return positions
 
 
-def _split(qkv: Array) -> tuple[Array, Array, Array]:
-    """Views of the queries, keys and values, in the shapes that `attention` takes."""
-    by_head = _heads_first(qkv)
-    return by_head[:, :, :-2], by_head[:, :, -2:-1], by_head[:, :, -1:]
-
-
-def _join_heads(out: Array) -> Array:
-    """[batch kv_heads group seq d] to [batch seq kv_heads group×d]."""
-    batch, kv_heads, group, seq, head_dim = out.shape
-    return out.transpose(0, 3, 1, 2, 4).reshape(batch, seq, kv_heads, group * head_dim)
-
-
-def _scores_shape(qkv_shape: Shape) -> Shape:
-    batch, seq, kv_heads, slots, _ = qkv_shape
-    return batch, kv_heads, slots - 2, seq, seq
-
-
-def _dropout_mask(drop: float, key: Key, start: int, ctx: Context) -> DropoutMask | None:
-    """This rank's sequences and heads of one global mask, so that no layout changes it."""
-    if drop == 0:
-        return None
-    shape = _scores_shape(ctx.shape("qkv"))
-    own_sequences, tokens, own_heads, _, _ = ctx.slices("qkv")
-    whole_group = slice(0, shape[2])
-    shard = (own_sequences, own_heads, whole_group, tokens, tokens)
-    return DropoutMask(Field(key, shape, shard, start), drop)
+def _frequencies(
+    head_dim: int, rope_theta: float | None, rope_scaling: Sequence[float] | None
+) -> np.ndarray | None:
+    if rope_scaling is not None:
+        check_rope_scaling(rope_scaling)
+        if rope_theta is None:
+            raise UsageError("rope_scaling is for rotary positions; give rope_theta as well")
+    return None if rope_theta is None else rotary_frequencies(head_dim, rope_theta, rope_scaling)
 
 
 def head_shape(

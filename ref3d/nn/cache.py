@@ -15,6 +15,7 @@ from collections.abc import Mapping
 import numpy as np
 
 from ref3d.arrays import Array, namespace
+from ref3d.nn.masks import CausalMask
 from ref3d.sharding.placements import consecutive
 
 
@@ -24,7 +25,8 @@ class KVCache:
         self._buffers: dict[tuple[int, object], Array] = {}
         self._lengths: dict[int, int] = {}  # of each sequence, its new tokens included
         self.spans: dict[int, slice] = {}  # where each sequence's new tokens lie in the row
-        self.positions = np.zeros(0, np.int64)  # of each new token, in its own sequence
+        self.positions = np.zeros(0, np.int64)  # of each new token, in its own document
+        self._document_starts: dict[int, int] = {}  # in each sequence, of its latest document
 
     def advance(self, counts: Mapping[int, int]) -> None:
         """The next call brings this many tokens of each sequence. Any other is dropped."""
@@ -38,10 +40,27 @@ class KVCache:
         for sequence, count in counts.items():
             cached = self._lengths.get(sequence, 0)
             lengths[sequence] = cached + count
-            positions.append(np.arange(cached, cached + count))
+            start = self._document_starts.get(sequence, 0)
+            positions.append(np.arange(cached, cached + count) - start)
         self._lengths = lengths
+        self._document_starts = {s: n for s, n in self._document_starts.items() if s in counts}
         self.spans = dict(zip(counts, consecutive(counts.values())))
         self.positions = np.concatenate(positions)
+
+    def end_documents(self, is_end: np.ndarray) -> None:
+        """After `advance`: positions restart after each new token for which `is_end` holds."""
+        for sequence, span in self.spans.items():
+            for end in np.flatnonzero(is_end[span]):
+                following = np.arange(span.start + end + 1, span.stop)
+                self.positions[following] = np.arange(len(following))
+                self._document_starts[sequence] = self._lengths[sequence] - len(following)
+
+    def mask(self, sequence: int, window: int | None) -> CausalMask:
+        """For a sequence's new tokens, against all of its tokens so far."""
+        span = self.spans[sequence]
+        cached = self._lengths[sequence] - (span.stop - span.start)
+        has_documents = sequence in self._document_starts
+        return CausalMask(cached, window, self.positions[span] if has_documents else None)
 
     def extend(self, sequence: int, layer: object, new: Array) -> Array:
         """Append [kv_heads 2 tokens d] keys and values, and return all of them so far."""

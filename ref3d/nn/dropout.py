@@ -29,6 +29,11 @@ class DropoutMask:
         field = self.field if part is None else self.field.part(part)
         return field.keep(xp, self.p)
 
+    def part(self, *last_dims: slice) -> "DropoutMask":
+        """The mask of `x[..., *last_dims]`, where this is the mask of `x`."""
+        other_dims = (slice(None),) * (len(self.field.shape) - len(last_dims))
+        return DropoutMask(self.field.part(other_dims + last_dims), self.p)
+
 
 @custom_op("... -> ...", linear="x")
 def dropout(

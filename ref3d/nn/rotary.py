@@ -7,30 +7,67 @@ their positions only through the distance between them.
 Element i is paired with element i + d/2, as in Llama's Hugging Face weights.
 """
 
+from collections.abc import Sequence
+from numbers import Real
+
 import numpy as np
 
 from ref3d.arrays import Array, namespace
-from ref3d.tensor.op import custom_op
+from ref3d.errors import UsageError
+from ref3d.tensor.op import Context, custom_op
 
 
-@custom_op("batch seq heads slots d -> batch seq heads slots d", whole="seq slots d")
-def rotate(qkv: Array, *, positions: np.ndarray, theta: float) -> Array:
-    return _turn(qkv, positions, theta)
+def rotary_frequencies(head_dim: int, theta: float, scaling: Sequence[float] | None) -> np.ndarray:
+    """[d/2], in radians per token, from 1 down to nearly 1/theta."""
+    half = head_dim // 2
+    frequencies = theta ** (-np.arange(half) / half)
+    if scaling is None:
+        return frequencies
+
+    # Llama 3 stretches a context (Grattafiori et al. 2024). A pair that made fewer than `low` turns
+    # in the original one would meet new angles in a longer one, so it is slowed by `factor`. One
+    # that made more than `high` has met them all, and stays. Those between get a blend.
+    factor, low, high, original_context = scaling
+    turns = original_context * frequencies / (2 * np.pi)
+    unchanged = np.clip((turns - low) / (high - low), 0, 1)
+    return frequencies * (unchanged + (1 - unchanged) / factor)
+
+
+def check_rope_scaling(given: Sequence[float]) -> None:
+    are_numbers = isinstance(given, list | tuple) and all(isinstance(x, Real) for x in given)
+    if not are_numbers or len(given) != 4 or not (min(given) > 0 and given[1] < given[2]):
+        raise UsageError(
+            "rope_scaling must be positive numbers (factor, low, high, original context) with "
+            f"low below high, such as (8, 1, 4, 8192), not {given!r}"
+        )
+
+
+@custom_op("batch seq heads slots d, batch seq -> batch seq heads slots d", whole="slots d")
+def rotate(qkv: Array, positions: Array | None, *, frequencies: np.ndarray, ctx: Context) -> Array:
+    """Without `positions`, a token's position is its index in the whole sequence."""
+    return _turn(qkv, _or_indices(positions, ctx), frequencies)
 
 
 @rotate.gradient("qkv")
-def _(g: Array, positions: np.ndarray, theta: float) -> Array:
-    return _turn(g, -positions, theta)  # the transpose of a rotation is the rotation back
+def _(g: Array, positions: Array | None, frequencies: np.ndarray, ctx: Context) -> Array:
+    # The transpose of a rotation is the rotation back.
+    return _turn(g, -_or_indices(positions, ctx), frequencies)
 
 
-def _turn(qkv: Array, positions: np.ndarray, theta: float) -> Array:
+def _or_indices(positions: Array | None, ctx: Context) -> Array:
+    if positions is not None:
+        return positions.astype(np.int64, copy=False)
+    tokens = ctx.slices("qkv")[1]  # this rank's, which under context parallelism are not the first
+    return np.arange(tokens.start, tokens.stop)
+
+
+def _turn(qkv: Array, positions: Array, frequencies: np.ndarray) -> Array:
     xp = namespace(qkv)
     half = qkv.shape[-1] // 2
     # The angles are float64 whatever qkv is, since a large position would use up float32's digits.
-    frequencies = theta ** (-np.arange(half) / half)  # from 1 down to nearly 1/theta
-    angles = positions[:, None, None, None] * frequencies  # [seq 1 1 d/2]
-    cos = xp.asarray(np.cos(angles).astype(qkv.dtype))
-    sin = xp.asarray(np.sin(angles).astype(qkv.dtype))
+    angles = xp.asarray(positions)[..., None, None, None] * xp.asarray(frequencies)
+    cos = xp.cos(angles).astype(qkv.dtype)  # [(batch) seq 1 1 d/2]
+    sin = xp.sin(angles).astype(qkv.dtype)
 
     # The last slot is the value, which is not turned.
     x = qkv[..., :-1, :half]

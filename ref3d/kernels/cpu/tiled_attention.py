@@ -1,4 +1,4 @@
-"""The twins of attention, in `nn/attention.py`: in tiles, as in FlashAttention (Dao et al. 2022).
+"""Twins of attention, in `nn/dot_product.py`: in tiles, as in FlashAttention (Dao et al. 2022).
 
 A tile is TILE queries of a few sequences, with only the keys that those queries can see:
 
@@ -29,13 +29,24 @@ from ref3d.kernels.cpu.sums import constant
 
 TILE = 64
 SAFE_SCORE = 40  # exp(±40), and any sum or ratio of such, is an ordinary float32
+NO_KEYS = -1e30  # the log-sum-exp of a query that sees none, as in the definition
 
 
 class Mask(Protocol):
-    """Query i sees the keys up to i + offset."""
+    """Query i sees the keys up to i + offset, unless a window or documents hide early ones."""
 
     @property
     def offset(self) -> int: ...
+
+    @property
+    def window(self) -> int | None: ...
+
+    @property
+    def positions(self) -> Array | None: ...
+
+    def visible(self, q: Array, k: Array) -> Array: ...
+
+    def part(self, queries: slice, keys: slice, sequences: slice) -> "Mask": ...
 
 
 class Dropout(Protocol):
@@ -52,7 +63,7 @@ class Tile(NamedTuple):
     keys: tuple[Any, ...]  # into k and v
     scores: tuple[slice, ...]  # into [batch heads group keys queries]
     offset: int  # the mask's, for its first query
-    is_first: bool  # of the tiles of its sequences
+    is_first: bool  # of the tiles of its sequences, and it spans the keys of all the others
 
 
 def attention(
@@ -66,15 +77,18 @@ def attention(
     if q.ndim == 4 and dropout is None and kept is None:
         # With no batch dim this is decoding, which brings one token or one chunk of a prompt.
         # Cutting that up would cost more calls than it saves work.
-        probabilities, log_sum_exp = _softmax_of_scores(q, k, mask.offset)
+        if _is_only_causal(mask):
+            probabilities, log_sum_exp = _softmax_of_scores(q, k, mask.offset)
+        else:
+            probabilities, log_sum_exp = _softmax_under_any_mask(q, k, mask)
         return probabilities.mT @ v, log_sum_exp
 
     # q is a view of an array in the order of the tokens. An `out` that lies in memory as q does
     # needs no copy when the caller joins the heads again.
     out = np.empty_like(q)
     log_sum_exp = np.empty(q.shape[:-1], q.dtype)
-    for tile in _tiles(q.shape, k.shape[-2], mask.offset):
-        probabilities, of_tile = _softmax_of_scores(q[tile.queries], k[tile.keys], tile.offset)
+    for tile in _tiles(q.shape, k.shape[-2], mask.offset, mask.window):
+        probabilities, of_tile = _softmax_of_tile(q[tile.queries], k[tile.keys], mask, tile)
         log_sum_exp[tile.queries[:-1]] = of_tile
         keep = dropout.keep(np, tile.scores) if dropout else None
         weights = probabilities * keep / (1 - dropout.p) if dropout else probabilities
@@ -93,38 +107,44 @@ def attention_backward(
     dropout: Dropout | None,
     kept: list[Any] | None,
     out: tuple[Array, Array, Array],
+    totals: tuple[Array, Array] | None = None,
 ) -> None:
     dq, dk, dv = out
     queries, head_dim = q.shape[-2:]
     keys = k.shape[-2]
-    seen = queries + mask.offset if queries else 0
-    if seen < keys:  # no tile will write the gradients of keys that no query sees
-        dk[..., seen:, :] = 0
-        dv[..., seen:, :] = 0
+    # A first tile writes the gradients of the keys that it sees. All others start from zero.
+    written = queries + mask.offset if queries and mask.window is None else 0
+    if written < keys:
+        dk[..., written:, :] = 0
+        dv[..., written:, :] = 0
 
-    scaled_g = g * head_dim**-0.5  # g is smaller than the scores' gradient, so scale it instead
-    for index, tile in enumerate(_tiles(q.shape, keys, mask.offset)):
+    scale = head_dim**-0.5
+    scaled_g = g * scale  # g is smaller than the scores' gradient, so scale it instead
+    for index, tile in enumerate(_tiles(q.shape, keys, mask.offset, mask.window)):
         q_tile = q[tile.queries]
         k_tile = k[tile.keys]
         if kept:
             probabilities, keep = kept[index]
         else:
-            probabilities, _ = _softmax_of_scores(q_tile, k_tile, tile.offset)
+            probabilities, of_tile = _softmax_of_tile(q_tile, k_tile, mask, tile)
             keep = dropout.keep(np, tile.scores) if dropout else None
+        if totals:
+            log_sum_exp, expected = (total[tile.queries[:-1]][..., None, :] for total in totals)
+            probabilities *= np.exp(of_tile[..., None, :] - log_sum_exp)
         weights = probabilities * keep / (1 - dropout.p) if dropout else probabilities
         _add_product(weights, g[tile.queries], dv[tile.keys], tile.is_first)
 
         # p dp equals weights × their gradient, so dropout needs no pass of its own.
         d_scores = v[tile.keys] @ scaled_g[tile.queries].mT
         d_scores *= weights
-        d_scores -= probabilities * _sum_over_keys(d_scores)
+        d_scores -= probabilities * (expected * scale if totals else _sum_over_keys(d_scores))
         np.matmul(d_scores.mT, k_tile, out=dq[tile.queries])
         _add_product(d_scores, q_tile, dk[tile.keys], tile.is_first)
 
 
 @lru_cache(maxsize=64)
-def _tiles(q_shape: Shape, keys: int, offset: int) -> list[Tile]:
-    """A sequence's last queries come first, since they see every key that the others see."""
+def _tiles(q_shape: Shape, keys: int, offset: int, window: int | None) -> list[Tile]:
+    """A sequence's last queries come first: with no window, they see all that the others see."""
     batch, heads, group, queries, _ = q_shape
     # Short sequences share a tile, so that each NumPy call has enough to do.
     scores_per_sequence = max(1, heads * group * keys * min(queries, TILE))
@@ -136,16 +156,41 @@ def _tiles(q_shape: Shape, keys: int, offset: int) -> list[Tile]:
         for start in reversed(range(0, queries, TILE)):
             stop = min(queries, start + TILE)
             asking = slice(start, stop)
-            seen = slice(0, stop + offset)
+            earliest = 0 if window is None else max(0, start + offset - window + 1)
+            seen = slice(earliest, stop + offset)
             tile = Tile(
                 queries=(sequences, ..., asking, whole),
                 keys=(sequences, ..., seen, whole),
                 scores=(sequences, whole, whole, seen, asking),
                 offset=start + offset,
-                is_first=stop == queries,
+                is_first=stop == queries and window is None,
             )
             tiles.append(tile)
     return tiles
+
+
+def _is_only_causal(mask: Mask) -> bool:
+    return mask.window is None and mask.positions is None
+
+
+def _softmax_of_tile(q: Array, k: Array, mask: Mask, tile: Tile) -> tuple[Array, Array]:
+    if _is_only_causal(mask):
+        return _softmax_of_scores(q, k, tile.offset)
+    sequences, _, _, keys, queries = tile.scores
+    return _softmax_under_any_mask(q, k, mask.part(queries, keys, sequences))
+
+
+def _softmax_under_any_mask(q: Array, k: Array, mask: Mask) -> tuple[Array, Array]:
+    """As `_softmax_of_scores`, where any key may be hidden, and a query may see none."""
+    scores = k @ q.mT
+    scores *= q.shape[-1] ** -0.5
+    np.copyto(scores, -np.inf, where=~mask.visible(q, k).mT)
+    largest = scores.max(-2, keepdims=True, initial=NO_KEYS)
+    scores -= largest
+    probabilities = np.exp(scores, out=scores)
+    total = np.maximum(_sum_over_keys(probabilities), 1)
+    probabilities *= np.reciprocal(total)
+    return probabilities, (largest + np.log(total))[..., 0, :]
 
 
 def _softmax_of_scores(q: Array, k: Array, offset: int) -> tuple[Array, Array]:

@@ -324,6 +324,10 @@ def cumsum(a, axis=None):
     return _new(np.cumsum(_operand(a), axis))
 
 
+def searchsorted(a, v, side="left"):
+    return _new(np.searchsorted(_operand(a), _operand(v), side))
+
+
 def argsort(a, axis=-1, kind=None):
     return _new(np.argsort(_operand(a), axis, kind="stable"))
 

@@ -1,0 +1,73 @@
+"""Which keys a query sees. Every mask here is a limit on how far back it may look.
+
+    causal            window of 2       two documents
+    x . . . .         x . . . .         x . . . .     position 0
+    x x . . .         x x . . .         x x . . .              1
+    x x x . .         . x x . .         x x x . .              2
+    x x x x .         . . x x .         . . . x .              0
+    x x x x x         . . . x x         . . . x x              1
+
+Sliding windows are Longformer's (Beltagy et al. 2020), as Mistral uses them. Documents are packed
+end to end so that no row needs padding. A token at position p of its document may look p tokens
+back, so the positions are the whole document mask, and a key need not say whose it is.
+
+A mask is a description, and only the part that is being computed ever becomes an array.
+"""
+
+from dataclasses import dataclass
+
+from ref3d.arrays import Array, namespace
+from ref3d.tensor.op import custom_op
+
+
+@dataclass(frozen=True, slots=True)
+class CausalMask:
+    """A token sees itself and earlier tokens, within its window and its document.
+
+    The first query is `offset` tokens after the first key: 0 for a whole sequence, and the number
+    of cached tokens in decoding.
+    """
+
+    offset: int = 0
+    window: int | None = None  # how many tokens a query sees, itself included
+    positions: Array | None = None  # [batch queries], of each query in its document
+
+    def visible(self, q: Array, k: Array) -> Array:
+        """Whether the query sees the key, to broadcast to [batch kv_heads group queries keys]."""
+        xp = namespace(q)
+        queries = xp.arange(q.shape[-2])[:, None] + self.offset
+        keys = xp.arange(k.shape[-2])
+        visible = keys <= queries
+        if self.window is not None:
+            visible = visible & (keys > queries - self.window)
+        if self.positions is not None:
+            positions = xp.asarray(self.positions)[..., None, None, :, None]
+            visible = visible & (keys >= queries - positions)
+        return visible
+
+    def keys_seen(self, queries: slice, keys: slice) -> slice:
+        """Those of `keys` that are in reach of some of `queries`. The rest need no scores.
+
+        Documents are left out of this, since reading their positions would make a GPU wait.
+        """
+        start = keys.start
+        if self.window is not None:
+            start = max(start, queries.start + self.offset - self.window + 1)
+        stop = min(keys.stop, queries.stop + self.offset)
+        return slice(start, stop) if start < stop else slice(0, 0)
+
+    def part(self, queries: slice, keys: slice, sequences: slice = slice(None)) -> "CausalMask":
+        """The mask of only these queries and keys."""
+        positions = None if self.positions is None else self.positions[sequences][..., queries]
+        return CausalMask(self.offset + queries.start - keys.start, self.window, positions)
+
+
+@custom_op("batch seq -> batch seq", whole="seq")
+def document_positions(ids: Array, *, document_end: int) -> Array:
+    """Each token's position in its document. A `document_end` belongs to the one that it ends."""
+    xp = namespace(ids)
+    is_first = xp.ones(ids.shape, bool)  # a row starts a document too
+    is_first[:, 1:] = ids[:, :-1] == document_end
+    documents = xp.cumsum(is_first.ravel())  # each token's, counted through all rows
+    first_tokens = xp.searchsorted(documents, documents)
+    return (xp.arange(ids.size) - first_tokens).reshape(ids.shape)
