@@ -9,6 +9,8 @@ Heads never interact, so a rank that holds whole heads computes their attention 
 formula in `dot_product.py`. To keep heads whole, the fused projection gives each key-value head
 `group + 2` *slots*: the `group` queries that share it, then its key, then its value. In multi-head
 attention the group is 1; more is grouped-query attention (Ainslie et al. 2023).
+
+Which keys a query sees is in `masks.py`. If the tokens are sharded too, see `context_parallel.py`.
 """
 
 import math
@@ -20,15 +22,12 @@ import numpy as np
 from ref3d.arrays import Array, namespace
 from ref3d.errors import UsageError, UsageTypeError, check_number, whole_number
 from ref3d.nn.cache import KVCache
-from ref3d.nn.dot_product import attention, attention_backward
+from ref3d.nn.context_parallel import attend
+from ref3d.nn.dot_product import attention
 from ref3d.nn.dropout import Dropout
 from ref3d.nn.heads import (
-    ScoreDropout,
     heads_first,
-    join_heads,
     scores_shape,
-    split_heads,
-    split_qkv,
 )
 from ref3d.nn.linear import (
     DEFAULT_AXIS,
@@ -37,12 +36,11 @@ from ref3d.nn.linear import (
     as_tensor,
     placement_like,
 )
-from ref3d.nn.masks import CausalMask
 from ref3d.nn.module import Module, choose_seed
 from ref3d.nn.norm import RMSNorm
 from ref3d.nn.rotary import check_rope_scaling, rotary_frequencies, rotate
 from ref3d.tensor import Mesh, ParallelTensor
-from ref3d.tensor.op import Context, custom_op
+from ref3d.tensor.op import custom_op
 from ref3d.tensor.random import Key
 
 # A long prompt attends this many queries at a time (chunked prefill), so that the memory for its
@@ -156,61 +154,9 @@ class CausalSelfAttention(Module):
         return joined
 
 
-def attend(
-    qkv: ParallelTensor,
-    positions: ParallelTensor | None = None,
-    window: int | None = None,
-    *,
-    drop: float = 0.0,
-    key: Key = 0,
-    start: int = 0,
-) -> ParallelTensor:
-    dropout = ScoreDropout(drop, key, start) if drop else None
-    return attend_locally(qkv, positions, window=window, drop=dropout)
-
-
-# Sequences and heads may be sharded. Tokens may not, since each needs all the earlier ones.
-@custom_op("batch seq heads slots d, batch seq -> batch seq heads out", whole="seq")
-def attend_locally(
-    qkv: Array,
-    positions: Array | None,
-    *,
-    window: int | None,
-    drop: ScoreDropout | None,
-    ctx: Context,
-) -> tuple[Array, dict[str, Any]]:
-    """Attention within each sequence, for this rank's sequences and heads."""
-    # The probabilities take seq² memory, and are cheap to compute again. So selective activation
-    # checkpointing (Korthikanti et al. 2022) does not keep them.
-    kept: list[Any] | None = [] if ctx.needs_grad and not ctx.recompute else None
-    mask = CausalMask(0, window, positions)
-    dropout = drop.of_own_heads(ctx) if drop else None
-    out, _ = attention(*split_qkv(qkv), mask, dropout, kept)
-    return join_heads(out), {"kept": kept}
-
-
-@attend_locally.gradient("qkv")
-def _(
-    g: Array,
-    qkv: Array,
-    positions: Array | None,
-    kept: Any,
-    window: int | None,
-    drop: ScoreDropout | None,
-    ctx: Context,
-) -> Array:
-    g = split_heads(g, head_dim=qkv.shape[-1])
-    mask = CausalMask(0, window, positions)
-    dropout = drop.of_own_heads(ctx) if drop else None
-    # The gradient is fused as qkv is, so its three parts are written into views of it.
-    grad = namespace(g).empty(qkv.shape, g.dtype)
-    attention_backward(g, *split_qkv(qkv), mask, dropout, kept, out=split_qkv(grad))
-    return grad
-
-
 @custom_op("batch seq heads slots d -> batch seq heads out", whole="batch seq")
 def attend_with_cache(qkv: Array, *, cache: KVCache, layer: object, window: int | None) -> Array:
-    """The same, for one row of packed sequences that each go on from their cached tokens."""
+    """Attention for one row of packed sequences that each go on from their cached tokens."""
     _, seq, kv_heads, slots, head_dim = qkv.shape
     out = namespace(qkv).empty((1, seq, kv_heads, slots - 2, head_dim), qkv.dtype)
     out_by_head = heads_first(out)[0]  # [kv_heads group seq d]

@@ -16,6 +16,7 @@ from support import TINY, examples, token_batches, with_trainer
 
 from ref3d import Ref3dError
 from ref3d.kernels import DEFINITIONS, column_sums, cpu, cuda
+from ref3d.nn.dot_product import NO_KEYS, Totals
 from ref3d.nn.dropout import DropoutMask
 from ref3d.nn.masks import CausalMask
 from ref3d.tensor.random import Field
@@ -133,11 +134,52 @@ def test_attention_and_its_gradients(
 
 
 @examples(40)
+@given(
+    rng=rngs,
+    queries=st.sampled_from([1, 7, 2 * cpu.TILE + 22]),
+    keys=st.sampled_from([1, 9, 100]),
+    offset=st.sampled_from([0, 3, 120]),
+    window=st.sampled_from([None, 1, 5, 80]),
+    has_documents=st.booleans(),
+    dtype=dtypes,
+    large=st.booleans(),
+    backward=st.sampled_from(["kept", "recomputed", "of a block"]),
+)
+def test_attention_under_windows_and_documents_where_a_query_may_see_no_key(
+    rng, queries, keys, offset, window, has_documents, dtype, large, backward
+):
+    q, k, v = attention_inputs(rng, (2, 2, 2, queries, 4), keys, dtype, large)
+    g = normal(rng, q.shape, dtype)
+    positions = rng.integers(0, 130, (2, queries)) if has_documents else None
+    mask = CausalMask(offset, window, positions)
+    shape = (2, 2, 2, keys, queries)
+    dropout = DropoutMask(Field("key", shape, tuple(slice(0, n) for n in shape)), 0.3)
+    expected = normal(rng, q.shape[:-1], dtype)
+
+    def program(kernels):
+        kept = [] if backward == "kept" else None
+        out, log_sum_exp = kernels.attention(q, k, v, mask, dropout, kept)
+        totals = (
+            Totals(np.logaddexp(log_sum_exp, 1), expected) if backward == "of a block" else None
+        )
+        gradients = tuple(np.full_like(x, np.nan) for x in (q, k, v))
+        kernels.attention_backward(g, q, k, v, mask, dropout, kept, gradients, totals)
+        sees_nothing = log_sum_exp == NO_KEYS
+        assert not out[sees_nothing].any()
+        return [out, sees_nothing, np.where(sees_nothing, 0, log_sum_exp), *gradients]
+
+    assert_twins_agree(program)
+
+
+@examples(40)
 @given(rngs, st.integers(0, 2), st.sampled_from([1, 2, 100]), dtypes, st.booleans(), st.data())
 def test_attention_without_a_batch_as_in_decoding(rng, heads, queries, dtype, large, data):
     cached = data.draw(st.integers(0, 80))
     q, k, v = attention_inputs(rng, (heads, 2, queries, 4), cached + queries, dtype, large)
-    assert_twins_agree(lambda kernels: kernels.attention(q, k, v, CausalMask(cached)))
+    window = data.draw(st.none() | st.integers(1, 90))
+    positions = rng.integers(0, 90, queries) if data.draw(st.booleans()) else None
+    mask = CausalMask(cached, window, positions)
+    assert_twins_agree(lambda kernels: kernels.attention(q, k, v, mask))
 
 
 @pytest.mark.parametrize("attention", [DEFINITIONS["attention"], cpu.attention])

@@ -67,6 +67,8 @@ def test_logits_and_gradients_match_an_independent_model(kernels, axes, monkeypa
 @pytest.mark.parametrize("config", [GPT2, LLAMA], ids=["gpt2", "llama"])
 def test_decoding_gives_the_logits_of_the_whole_sequence(config, document_end):
     model = roughen(GPT(Mesh(), replace(config, document_end=document_end)))
+    for weight in model.parameters():
+        weight.requires_grad = False
     ids = np.array([[3, 0, 5, 1, 2, 0, 7, 8, 0, 0, 4, 6], [1, 2, 3, 4, 5, 6, 7, 8, 0, 9, 1, 2]])
     expected = model(ids).to_dense()
     cache = KVCache()
