@@ -38,7 +38,7 @@ from ref3d.nn.linear import (
 )
 from ref3d.nn.module import Module, choose_seed
 from ref3d.nn.norm import RMSNorm
-from ref3d.nn.rotary import check_rope_scaling, rotary_frequencies, rotate
+from ref3d.nn.rotary import check_rope_scaling, rotate
 from ref3d.tensor import Mesh, ParallelTensor
 from ref3d.tensor.op import custom_op
 from ref3d.tensor.random import Key
@@ -82,7 +82,12 @@ class CausalSelfAttention(Module):
     ) -> None:
         kv_heads, group, head_dim = head_shape(width, heads, kv_heads, head_dim, rope_theta)
         seed = choose_seed(mesh, seed)
-        self.frequencies = _frequencies(head_dim, rope_theta, rope_scaling)
+        if rope_scaling is not None:
+            check_rope_scaling(rope_scaling)
+            if rope_theta is None:
+                raise UsageError("rope_scaling is for rotary positions; give rope_theta as well")
+        self.rope_theta = rope_theta
+        self.rope_scaling = rope_scaling
         self.window = None if window is None else whole_number("window", window, 1)
         if scale is not None:
             check_number("scale", scale)
@@ -128,9 +133,11 @@ class CausalSelfAttention(Module):
         if positions is not None:
             positions = _checked_positions(positions, qkv)
         qkv = self._normed_and_scaled(qkv)
-        if self.frequencies is not None:
-            turns = cache.positions[None] if cache else positions
-            qkv = rotate(qkv, turns, frequencies=self.frequencies)
+        if self.rope_theta:
+            rotary = positions
+            if rotary is None:
+                rotary = cache.positions if cache else np.arange(qkv.shape[1])
+            qkv = rotate(qkv, rotary, theta=self.rope_theta, scaling=self.rope_scaling)
 
         if cache:
             mixed = attend_with_cache(qkv, cache=cache, layer=self, window=self.window)
@@ -186,16 +193,6 @@ def _checked_positions(given: Any, qkv: ParallelTensor) -> ParallelTensor:
             f"not {positions.shape}"
         )
     return positions
-
-
-def _frequencies(
-    head_dim: int, rope_theta: float | None, rope_scaling: Sequence[float] | None
-) -> np.ndarray | None:
-    if rope_scaling is not None:
-        check_rope_scaling(rope_scaling)
-        if rope_theta is None:
-            raise UsageError("rope_scaling is for rotary positions; give rope_theta as well")
-    return None if rope_theta is None else rotary_frequencies(head_dim, rope_theta, rope_scaling)
 
 
 def head_shape(

@@ -14,10 +14,43 @@ import numpy as np
 
 from ref3d.arrays import Array, namespace
 from ref3d.errors import UsageError
-from ref3d.tensor.op import Context, custom_op
+from ref3d.tensor.op import custom_op
 
 
-def rotary_frequencies(head_dim: int, theta: float, scaling: Sequence[float] | None) -> np.ndarray:
+Scaling = Sequence[float] | None  # Llama 3's (factor, low, high, original context)
+
+
+# `positions` is [seq], or [batch seq] if rows differ. It is cut wherever the tokens are, so under
+# context parallelism each rank turns its own tokens by their positions in the whole sequence.
+@custom_op("... seq heads slots d, ... seq -> ... seq heads slots d", whole="slots d")
+def rotate(qkv: Array, positions: Array, *, theta: float, scaling: Scaling) -> Array:
+    return _turn(qkv, positions, _frequencies(qkv.shape[-1], theta, scaling))
+
+
+@rotate.gradient("qkv")
+def _(g: Array, positions: Array, theta: float, scaling: Scaling) -> Array:
+    # The transpose of a rotation is the rotation back.
+    return _turn(g, positions, -_frequencies(g.shape[-1], theta, scaling))
+
+
+def _turn(qkv: Array, positions: Array, frequencies: np.ndarray) -> Array:
+    xp = namespace(qkv)
+    half = qkv.shape[-1] // 2
+    # The angles are float64 whatever qkv is, since a large position would use up float32's digits.
+    angles = positions[..., None, None, None] * xp.asarray(frequencies)
+    cos = xp.cos(angles).astype(qkv.dtype)  # [(batch) seq 1 1 d/2]
+    sin = xp.sin(angles).astype(qkv.dtype)
+
+    # The last slot is the value, which is not turned.
+    x = qkv[..., :-1, :half]
+    y = qkv[..., :-1, half:]
+    out = qkv.copy()
+    out[..., :-1, :half] = x * cos - y * sin
+    out[..., :-1, half:] = y * cos + x * sin
+    return out
+
+
+def _frequencies(head_dim: int, theta: float, scaling: Scaling) -> np.ndarray:
     """[d/2], in radians per token, from 1 down to nearly 1/theta."""
     half = head_dim // 2
     frequencies = theta ** (-np.arange(half) / half)
@@ -40,39 +73,3 @@ def check_rope_scaling(given: Sequence[float]) -> None:
             "rope_scaling must be positive numbers (factor, low, high, original context) with "
             f"low below high, such as (8, 1, 4, 8192), not {given!r}"
         )
-
-
-@custom_op("batch seq heads slots d, batch seq -> batch seq heads slots d", whole="slots d")
-def rotate(qkv: Array, positions: Array | None, *, frequencies: np.ndarray, ctx: Context) -> Array:
-    """Without `positions`, a token's position is its index in the whole sequence."""
-    return _turn(qkv, _or_indices(positions, ctx), frequencies)
-
-
-@rotate.gradient("qkv")
-def _(g: Array, positions: Array | None, frequencies: np.ndarray, ctx: Context) -> Array:
-    # The transpose of a rotation is the rotation back.
-    return _turn(g, -_or_indices(positions, ctx), frequencies)
-
-
-def _or_indices(positions: Array | None, ctx: Context) -> Array:
-    if positions is not None:
-        return positions.astype(np.int64, copy=False)
-    tokens = ctx.slices("qkv")[1]  # this rank's, which under context parallelism are not the first
-    return np.arange(tokens.start, tokens.stop)
-
-
-def _turn(qkv: Array, positions: Array, frequencies: np.ndarray) -> Array:
-    xp = namespace(qkv)
-    half = qkv.shape[-1] // 2
-    # The angles are float64 whatever qkv is, since a large position would use up float32's digits.
-    angles = xp.asarray(positions)[..., None, None, None] * xp.asarray(frequencies)
-    cos = xp.cos(angles).astype(qkv.dtype)  # [(batch) seq 1 1 d/2]
-    sin = xp.sin(angles).astype(qkv.dtype)
-
-    # The last slot is the value, which is not turned.
-    x = qkv[..., :-1, :half]
-    y = qkv[..., :-1, half:]
-    out = qkv.copy()
-    out[..., :-1, :half] = x * cos - y * sin
-    out[..., :-1, half:] = y * cos + x * sin
-    return out
