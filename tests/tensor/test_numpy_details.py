@@ -40,6 +40,7 @@ BY_ROW, BY_COLUMN = Shard(0), Shard(1)
         (lambda x: x[[0, 1, 1, 7]], Shard(0, (3, 1)), 0),
         (lambda x: x[np.arange(8), np.argmax(x, 1)], BY_ROW, 0),
         (lambda x: np.take_along_axis(x, np.argsort(-x), 1), BY_ROW, 0),
+        (lambda x: np.take_along_axis(x[:1], np.argsort(-x[:1]), 1), BY_ROW, 0),
         (lambda x: x[np.array([[7, 0]])], Partial(), 0),
         (lambda x: np.roll(x, 1, 0), BY_ROW, 2 * ROW),  # a halo of one row each
         (lambda x: np.diff(x, axis=0), Shard(0, (3, 4)), ROW),
@@ -199,6 +200,7 @@ def test_a_mean_and_a_variance_over_a_mask():
         lambda x: x[None].transpose(2, 0, 1).squeeze(axis=1) + x.transpose() + x.transpose((1, 0)),
         lambda x: x.mT.swapaxes(0, 1).flatten() + x.ravel().copy(),
         lambda x: x.take([2, 0], axis=1).repeat(2, axis=0).clip(max=9).round(),
+        lambda x: x[np.arange(8)[None]] + x[:1][[[0]]],
         lambda x: x.dot(x.T) + X @ x.T + np.float32(2) * x[:, :1],
         lambda x: np.stack((x > 20).nonzero()),
         lambda x: x // 5 + 50 // (x + 1) + x % 4 + sum(divmod(+x, 7)),
