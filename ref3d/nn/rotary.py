@@ -16,7 +16,6 @@ from ref3d.arrays import Array, namespace
 from ref3d.errors import UsageError
 from ref3d.tensor.op import custom_op
 
-
 Scaling = Sequence[float] | None  # Llama 3's (factor, low, high, original context)
 
 
