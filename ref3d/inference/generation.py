@@ -52,7 +52,7 @@ def generate(
     usable = "tp", "pp", "dp", "ep", "microbatches", "algorithm", "node_size", "bucket_bytes"
     if layout != Layout(**{name: getattr(layout, name) for name in usable}):
         raise UsageError(
-            "generating takes only a layout's tp, pp, dp, ep, microbatches and algorithm"
+            "generating takes a layout's tp, pp, dp, ep, microbatches and algorithm alone"
         )
     model = model if isinstance(model, SavedModel) else load_model(model)
     replace(model.config, dtype=dtype or model.config.dtype)  # which checks it

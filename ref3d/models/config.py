@@ -5,11 +5,11 @@ Mistral, Qwen, Mixtral and Granite are each the family "llama" with some of thes
 
 from collections.abc import Sequence
 from dataclasses import dataclass
-from numbers import Real
 
 from ref3d.errors import UsageError, UsageTypeError, check_choice, check_number, whole_number
 from ref3d.limits import check_size
 from ref3d.nn.attention import head_shape
+from ref3d.nn.rotary import check_rope_scaling
 from ref3d.nn.routing import BALANCES, check_choices
 
 DTYPES = ("float64", "float32", "bfloat16", "float16")
@@ -113,12 +113,7 @@ class GPTConfig:
         object.__setattr__(self, name, numbers)
 
     def _check_rope_scaling(self, given: Sequence[float]) -> None:
-        are_numbers = isinstance(given, list | tuple) and all(isinstance(x, Real) for x in given)
-        if not are_numbers or len(given) != 4 or not (min(given) > 0 and given[1] < given[2]):
-            raise UsageError(
-                "rope_scaling must be positive numbers (factor, low, high, original context) with "
-                f"low below high, such as (8, 1, 4, 8192), not {given!r}"
-            )
+        check_rope_scaling(given)
         if self.family != "llama":
             raise UsageError("rope_scaling is for rotary positions, which only 'llama' has")
         object.__setattr__(self, "rope_scaling", tuple(given))

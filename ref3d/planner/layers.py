@@ -198,7 +198,7 @@ def layer_costs(workload: Workload, cut: Cut) -> Layers[Cost]:
             together(Work(matmuls, weights=3 * block_weights), enter, enter),
         ),
         kept,
-        recomputed=made if cut.recompute == "full" else 0,
+        recomputed=made - probabilities if cut.recompute == "full" else 0,
         postponed=operands + 2 * whole,
     )
 

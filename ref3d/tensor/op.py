@@ -288,7 +288,7 @@ def _from_tape(value: Any) -> Any:
         return widen(value.make())
     if kind is list:
         return list(map(_from_tape, value))
-    is_array = hasattr(value, "flags")
+    is_array = hasattr(value, "flags") and not isinstance(value, np.dtype)
     return widen(value) if is_array else value
 
 

@@ -87,7 +87,7 @@ class Run:
         weights = 8 * config.layers * config.width**2
         check_memory(2 * weights * itemsize // machines, "its weights and gradients")
         kept = 1 if layout.recompute == "full" else config.layers
-        scores = config.heads * self.seq_len // 2 * (layout.recompute != "selective")
+        scores = config.heads * self.seq_len // 2 * (layout.recompute == "none" and layout.cp == 1)
         tokens = self.batch_size * self.seq_len // schedule.microbatches
         activations = tokens * (kept * (16 * config.width + scores) + config.vocab) * itemsize
         check_memory(activations // machines, "its activations")

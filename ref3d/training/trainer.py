@@ -241,7 +241,7 @@ class Trainer:
             with (
                 setting(recording, training),
                 setting(evaluating, not training),
-                setting(selective, self.layout.recompute == "selective"),
+                setting(selective, self.layout.recompute != "none"),  # "full" includes it
                 setting(cp_method, self.layout.cp_method),
             ):
                 return executor.run(backward=training)

@@ -186,6 +186,17 @@ def test_a_custom_op_with_its_own_communication(x, w):
     assert_matches_dense(log_weighted_sum, x, w, reference=lambda x, w: np.log(np.exp(x) @ w**2))
 
 
+def test_a_gradient_may_ask_for_an_option_that_is_a_dtype():
+    @custom_op("... -> ...")
+    def through(x, *, via):
+        return x.astype(via).astype(x.dtype)
+
+    through.gradient("x")(lambda g, via: g.astype(via))
+    x = dense([1.0], requires_grad=True)
+    through(x, via=np.dtype("float16")).backward([0.1])
+    assert x.grad.item() == float(np.float16(0.1))
+
+
 def test_a_custom_op_may_make_a_new_dim_and_keeps_absent_dims_whole():
     @custom_op("rows columns -> rows two")
     def extremes(x):
