@@ -12,7 +12,7 @@ from ref3d.errors import FileError, Ref3dError, UsageError, check_choice
 from ref3d.files import folders
 from ref3d.models import hf_folder
 from ref3d.models.gpt import DTYPES, GPT, GPTConfig
-from ref3d.models.hf_config import SHAPELESS
+from ref3d.models.hf_options import SHAPELESS
 from ref3d.models.saved import SavedModel
 from ref3d.models.tokenizer import Tokenizer
 from ref3d.sharding.geometry import Slices
@@ -115,10 +115,13 @@ def export(
 ) -> None:
     """Write a folder that transformers loads, with its tokenizer. It must be new, or empty."""
     model = model if isinstance(model, SavedModel) else load_model(model)
-    check_choice("dtype", dtype := dtype or model.config.dtype, DTYPES)
-    draft = folders.begin(target := Path(folder).resolve())
+    dtype = dtype or model.config.dtype
+    check_choice("dtype", dtype, DTYPES)
+    settings = hf_folder.settings_to_write(model, dtype)  # a refusal comes before any writing
+    target = Path(folder).resolve()
+    draft = folders.begin(target)
     with folders.writing(target):
-        hf_folder.write_folder(model, draft, dtype)
+        hf_folder.write_folder(model, settings, draft)
         for file in draft.iterdir():
             folders.finish_file(file)
         folders.commit(target)

@@ -15,16 +15,17 @@ from ref3d.errors import UsageError
 from ref3d.files.reading import member, read_bytes
 from ref3d.models import hf_files, tokenizer
 from ref3d.models.gpt import GPTConfig
-from ref3d.models.hf_config import from_hf, to_hf, updated_hf
+from ref3d.models.hf_config import from_hf
+from ref3d.models.hf_export import kept_settings, new_settings
+from ref3d.models.hf_families import HEAD, family_of
 from ref3d.models.hf_files import CONFIG, GENERATION, SINGLE
 from ref3d.models.hf_files import read_config as read_config
 from ref3d.models.hf_hub import download as download
-from ref3d.models.hf_weights import OUTER, PREFIXES, Recipe, recipes
+from ref3d.models.hf_weights import Recipe, recipes
 from ref3d.models.saved import STORED, SavedModel, open_tensors, read_slices
 from ref3d.models.tokenizer import Tokenizer
 from ref3d.sharding.geometry import Slices
 
-HEAD = "lm_head.weight"
 # Tables that older versions of transformers saved, and that are computed from the config.
 NOT_WEIGHTS = re.compile(r"\.attn\.(masked_)?bias$|\.rotary_emb\.inv_freq$")
 ROWS_AT_ONCE = 1024  # of two tables that are being compared, so that neither is held whole
@@ -57,13 +58,15 @@ class _Reader:
 def open_folder(folder: Path, name: str) -> SavedModel:
     settings = hf_files.read_settings(folder, name)
     config = from_hf(settings[CONFIG], f"the {CONFIG} of {name}")
+    names = family_of(settings[CONFIG]).names
     files = hf_files.weight_files(folder, name)
-    tensors = _list_tensors(files.values(), PREFIXES[config.family])
+    tensors = _list_tensors(files.values(), names.prefix)
     if config.layers > len(tensors):
         raise UsageError(f"{name} has too few weights for {config.layers} layers; get a whole copy")
     if config.tied and HEAD in tensors:
-        config = _tie_if_equal(config, tensors)
-    table = recipes(config)
+        config = _tie_if_equal(config, tensors, names.outer["embedding.tokens.weight"])
+    fused = any(key.endswith(".experts.gate_up_proj") for key in tensors)
+    table = recipes(config, names, fused=fused)
     _check_fit(table, tensors, name)
     own_tokenizer = Tokenizer(_tokenizer_files(folder), hf_files.end_tokens(settings), name)
     return SavedModel(config, own_tokenizer, _Reader(table, tensors), settings)
@@ -85,12 +88,11 @@ def _list_tensors(paths: Iterable[Path], prefix: str) -> dict[str, _Stored]:
     return tensors
 
 
-def _tie_if_equal(config: GPTConfig, tensors: dict[str, _Stored]) -> GPTConfig:
+def _tie_if_equal(config: GPTConfig, tensors: dict[str, _Stored], table: str) -> GPTConfig:
     """The config says tied, and yet a head is stored. As in transformers, the weights decide.
 
     If the head is the token table, it is taken out of `tensors`, or becomes the table there.
     """
-    table = OUTER[config.family]["embedding.tokens"] + ".weight"
     if table in tensors and not _same_matrix(tensors[table], tensors[HEAD]):
         return replace(config, tied=False)
     head = tensors.pop(HEAD)
@@ -136,29 +138,30 @@ def _tokenizer_files(folder: Path) -> dict[str, str]:
     return files
 
 
-def write_folder(model: SavedModel, folder: Path, dtype: str) -> None:
+def settings_to_write(model: SavedModel, dtype: str) -> dict[str, Any]:
+    """The model's config.json. This raises if transformers has no way to say what the model is."""
+    if CONFIG in model.hub_settings:
+        settings = kept_settings(model.hub_settings[CONFIG], model.config)
+    else:
+        settings = new_settings(model.config, model.tokenizer.end_tokens)
+    return settings | {"dtype": dtype, "torch_dtype": dtype}  # the second is for transformers 4
+
+
+def write_folder(model: SavedModel, settings: Mapping[str, Any], folder: Path) -> None:
     from safetensors.numpy import save_file
 
     texts = dict(model.tokenizer.as_files())
-    texts[CONFIG] = json.dumps(_config_to_write(model, dtype), indent=2)
+    texts[CONFIG] = json.dumps(settings, indent=2)
     if GENERATION in model.hub_settings:
         texts[GENERATION] = json.dumps(dict(model.hub_settings[GENERATION]), indent=2)
     for file, text in texts.items():
         member(folder, file).write_bytes(text.encode())
 
-    prefix = PREFIXES[model.config.family]
+    names = family_of(settings).names
     tensors = {}
-    for name, recipe in recipes(model.config).items():
+    for name, recipe in recipes(model.config, names).items():
         whole = tuple(slice(0, length) for length in recipe.shape)
-        weight = model.read(name, whole).astype(as_dtype(dtype))
-        for key, array in recipe.write(weight):
-            tensors[key if key == HEAD else prefix + key] = array
+        weight = model.read(name, whole).astype(as_dtype(settings["dtype"]))
+        for key, tensor in recipe.write(weight).items():
+            tensors[key if key == HEAD else names.prefix + key] = tensor
     save_file(tensors, folder / SINGLE, {"format": "pt"})
-
-
-def _config_to_write(model: SavedModel, dtype: str) -> dict[str, Any]:
-    if CONFIG in model.hub_settings:
-        settings = updated_hf(model.hub_settings[CONFIG], model.config)
-    else:
-        settings = to_hf(model.config, model.tokenizer.end_tokens)
-    return settings | {"dtype": dtype, "torch_dtype": dtype}  # the second is for transformers 4

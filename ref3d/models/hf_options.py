@@ -8,13 +8,13 @@ from collections.abc import Mapping
 from typing import Any
 
 from ref3d.errors import UsageError
+from ref3d.models.gpt import GPTConfig
 
 # The values of each option that ref3d computes, besides null. With none listed, it must be unset.
 ANY_FAMILY: dict[str, list[Any]] = {
     # Attention of other kinds. transformers honours these whatever the family.
     "is_causal": [True],
     "is_encoder_decoder": [False],
-    "sliding_window": [],
     "attention_chunk_size": [],
     # Layers that differ from each other.
     "per_layer_config": [{}],
@@ -27,50 +27,58 @@ ANY_FAMILY: dict[str, list[Any]] = {
     "configuration_files": [],
     "auto_map": [],
 }
-SUPPORTED: dict[str, dict[str, list[Any]]] = {
-    "gpt2": {
-        "activation_function": ["gelu_new", "gelu_pytorch_tanh", "gelu_fast"],
-        "scale_attn_weights": [True],
-        "scale_attn_by_inverse_layer_idx": [False],
-        "add_cross_attention": [False],
-    },
-    "llama": {
-        "hidden_act": ["silu", "swish"],
-        "attention_bias": [False],
-        "mlp_bias": [False],
-        "partial_rotary_factor": [1],
-        "rope_interleaved": [False],
-    },
+GPT2: dict[str, list[Any]] = {
+    "activation_function": ["gelu_new", "gelu_pytorch_tanh", "gelu_fast"],
+    "scale_attn_weights": [True],
+    "scale_attn_by_inverse_layer_idx": [False],
+    "add_cross_attention": [False],
 }
-FULL_ATTENTION = ("full_attention", "attention")  # the second is its older name
+SINCE_LLAMA: dict[str, list[Any]] = {
+    "hidden_act": ["silu", "swish"],
+    "mlp_bias": [False],
+    "partial_rotary_factor": [1],
+    "rope_interleaved": [False],
+}
+NO_WINDOW: dict[str, list[Any]] = {"sliding_window": []}
+SUPPORTED: dict[str, dict[str, list[Any]]] = {
+    "gpt2": GPT2 | NO_WINDOW,
+    "llama": SINCE_LLAMA | NO_WINDOW,
+    "mistral": SINCE_LLAMA,
+    "qwen2": SINCE_LLAMA,
+    "qwen3": SINCE_LLAMA,
+    "mixtral": SINCE_LLAMA | {"router_jitter_noise": [0]},
+    "qwen3_moe": SINCE_LLAMA,
+    "granitemoe": SINCE_LLAMA | NO_WINDOW,
+}
+# Options that leave every shape alone, and so make no difference to a plan.
+SHAPELESS = {
+    *("rope_scaling", "rope_parameters", "rope_interleaved", "partial_rotary_factor"),
+    *("activation_function", "hidden_act", "scale_attn_weights", "scale_attn_by_inverse_layer_idx"),
+    *("is_causal", "transformers_weights", "router_jitter_noise"),
+}
+FULL_ATTENTION = "full_attention"
+SLIDING_ATTENTION = "sliding_attention"
 
 
-def check_options(settings: Mapping[str, Any], family: str) -> None:
-    for key, supported in (ANY_FAMILY | SUPPORTED[family]).items():
+def check_options(settings: Mapping[str, Any], model_type: str) -> None:
+    for key, supported in (ANY_FAMILY | SUPPORTED[model_type]).items():
         value = settings.get(key)
         if value is not None and value not in supported:
             instead = f"where it is {supported[0]!r}" if supported else "without it"
-            raise _unsupported(key, value, instead)
+            raise unsupported(key, value, instead)
+
+
+def check_layer_types(settings: Mapping[str, Any], config: GPTConfig) -> None:
+    """transformers' cache goes by this list in any family, so it must agree with the other keys."""
     kinds = settings.get("layer_types") or []
-    if any(kind not in FULL_ATTENTION for kind in kinds):
-        raise _unsupported("layer_types", kinds, "whose layers are all 'full_attention'")
+    for layer, kind in enumerate(kinds):
+        has_window = config.window is not None and layer not in config.unwindowed_layers
+        # "attention" is the older name for full attention.
+        expected = [SLIDING_ATTENTION] if has_window else [FULL_ATTENTION, "attention"]
+        if kind not in expected:
+            instead = f"whose layer {layer} is {expected[0]!r}, as its other keys say"
+            raise unsupported("layer_types", kinds, instead)
 
 
-def rope_key(settings: Mapping[str, Any]) -> str:
-    """Where the rotary settings are. As in transformers, the older key wins unless it is empty."""
-    return "rope_scaling" if settings.get("rope_scaling") else "rope_parameters"
-
-
-def rope_settings(settings: Mapping[str, Any]) -> dict[str, Any]:
-    """The keys of the rotary settings that override those at the top of the config."""
-    key = rope_key(settings)
-    rope = settings.get(key) or {}
-    if any(isinstance(value, dict) for value in rope.values()):
-        raise _unsupported(key, rope, "whose layers all have the same rotary positions")
-    if rope.get("rope_type", rope.get("type", "default")) != "default":
-        raise _unsupported(key, rope, "with unscaled rotary positions")
-    return {name: rope[name] for name in ("rope_theta", "partial_rotary_factor") if name in rope}
-
-
-def _unsupported(key: str, value: Any, instead: str) -> UsageError:
+def unsupported(key: str, value: Any, instead: str) -> UsageError:
     return UsageError(f"{key}={value!r:.200} is not supported; use a model {instead}")

@@ -1,11 +1,19 @@
-"""The types of the values that ref3d reads in a Hugging Face model's JSON files.
+"""The types and ranges of the values that ref3d reads in a Hugging Face model's JSON files.
 
 Any key may be absent, and keys that are not listed may hold anything. An option that is off by
-default may be null. One that is on may not, since transformers would take null for off. Sizes are
-checked in `hf_config`, together with their limits.
+default may be null. One that is on may not, since transformers would take null for off. Sizes and
+other numbers go through the functions at the end, whose messages give their limits.
 """
 
 from typing import Any, TypedDict
+
+import numpy as np
+
+from ref3d.errors import UsageError
+
+FIX = "correct that value"
+SMALLEST = 1e-30  # of a number that is divided by
+LARGEST = float(np.finfo(np.float32).max)
 
 
 class SpecialTokens(TypedDict, total=False):
@@ -37,7 +45,15 @@ class Rope(TypedDict, total=False):
     partial_rotary_factor: float | None
 
 
-class Llama(AnyFamily, total=False):
+class RopeScaling(TypedDict, total=False):
+    rope_scaling: Rope | None
+    rope_parameters: Rope | None
+    original_max_position_embeddings: Any  # which counts only for Llama 3's scaling
+
+
+class Llama(AnyFamily, RopeScaling, total=False):
+    """And every family that came after it."""
+
     rms_norm_eps: float
     hidden_act: str
     attention_bias: bool | None
@@ -45,14 +61,50 @@ class Llama(AnyFamily, total=False):
     rope_interleaved: bool | None
     rope_theta: float | None
     partial_rotary_factor: float | None
-    rope_scaling: Rope | None
-    rope_parameters: Rope | None
 
 
-CONFIGS: dict[str, Any] = {"gpt2": GPT2, "llama": Llama}
+CONFIGS: dict[str, Any] = {"gpt2": GPT2, "llama": Llama}  # by `GPTConfig.family`
+
+
+class Window(TypedDict, total=False):
+    use_sliding_window: bool | None
+    sliding_window: int | None
+
+
+class WindowByLayer(Window, total=False):
+    max_window_layers: int
+    layer_types: list[str] | None
+
+
+class DenseLayers(TypedDict, total=False):
+    decoder_sparse_step: int
+    mlp_only_layers: list[int] | None
+
+
+class Balance(TypedDict, total=False):
+    router_aux_loss_coef: float | None
+    output_router_logits: bool | None
+
+
+class Padding(TypedDict, total=False):
+    pad_token_id: int | list[int] | None
 
 
 class Index(TypedDict):
     """model.safetensors.index.json"""
 
     weight_map: dict[str, str]  # the file that holds each tensor
+
+
+def check_size(key: str, value: Any, most: int) -> None:
+    if type(value) is not int or not 1 <= value <= most:
+        raise wrong_value(key, f"a whole number from 1 to {most:,}", value)
+
+
+def check_number(key: str, value: Any, least: float) -> None:
+    if type(value) not in (int, float) or not least <= value <= LARGEST:
+        raise wrong_value(key, f"a number from {least} to {LARGEST:.1e}", value)
+
+
+def wrong_value(key: str, expected: str, value: Any) -> UsageError:
+    return UsageError(f"{key} must be {expected}, not {value!r:.40}; {FIX}")

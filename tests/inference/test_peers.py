@@ -10,7 +10,8 @@ import ref3d
 from ref3d import Mesh, nn
 from ref3d.cli import main
 from ref3d.inference import export, generate, load_model
-from ref3d.models.hf_weights import PREFIXES, recipes
+from ref3d.models.hf_families import family_of
+from ref3d.models.hf_weights import recipes
 from ref3d.training import SGD, Layout, Trainer
 
 pytestmark = pytest.mark.peers
@@ -40,8 +41,8 @@ def compare(name, ids, layouts):
     exact = peer.double()(torch.tensor(ids[:, :-1])).logits.flatten(0, 1)
     expected_loss = torch.nn.functional.cross_entropy(exact, torch.tensor(ids[:, 1:]).flatten())
     expected_loss.backward()
-    prefix = PREFIXES[model.config.family]
-    gradients = {key.removeprefix(prefix): w.grad.numpy() for key, w in peer.named_parameters()}
+    names = family_of(model.hub_settings["config.json"]).names
+    gradients = {k.removeprefix(names.prefix): w.grad.numpy() for k, w in peer.named_parameters()}
     for gradient in gradients.values():
         gradient.flags.writeable = False  # so that the ranks share them
 
@@ -49,9 +50,9 @@ def compare(name, ids, layouts):
         layers = lambda mesh: model.build(mesh).layers  # noqa: E731
         trainer = Trainer(comm, layers, nn.cross_entropy, layout=layout, optimizer=SGD(0))
         logits, loss = trainer.predict(ids), trainer.step(ids[:, :-1], ids[:, 1:]).loss
-        table, errors = recipes(model.config), []
+        table, errors = recipes(model.config, names), []
         for own, gradient in trainer.state("gradient")["gradient"].items():
-            for key, array in table[own].write(gradient.to_dense()):
+            for key, array in table[own].write(gradient.to_dense()).items():
                 errors.append(
                     np.linalg.norm(array - gradients[key]) / np.linalg.norm(gradients[key])
                 )
