@@ -18,6 +18,25 @@ INDEX = "model.safetensors.index.json"
 IDS = np.array([[3, 1, 4, 1, 5, 9]])
 ABSENT = ...  # as a value in a change: drop the key
 
+# Models that begin in ref3d, each with the family that it is exported as.
+DENSE = replace(LLAMA, heads=6, kv_heads=3, head_dim=4, tied=False)
+MIXTURE = replace(DENSE, experts=5, expert_hidden=3)
+NATIVE = [
+    ("gpt2", replace(GPT2, document_end=255, padding_token=5)),
+    ("llama", replace(DENSE, rope_scaling=(8, 1, 4, 16), qkv_bias=True, out_bias=True)),
+    ("llama", replace(MIXTURE, dense_layers=[0, 1])),
+    ("mistral", replace(DENSE, window=3, padding_token=5)),
+    ("mistral", replace(DENSE, width=10)),  # which its heads do not divide
+    ("qwen2", replace(DENSE, qkv_bias=True, window=3, unwindowed_layers=[1])),
+    ("qwen3", replace(DENSE, qk_norm=True, kv_heads=None, head_dim=None, hidden=None)),
+    ("mixtral", replace(MIXTURE, expert_hidden=None, window=3)),
+    ("mixtral", replace(MIXTURE, experts_per_token=1, renormalize=True)),
+    ("qwen3_moe", replace(MIXTURE, qk_norm=True, dense_layers=[0], window=3)),
+    ("qwen3_moe", replace(MIXTURE, qk_norm=True, experts_per_token=1)),
+    ("granitemoe", replace(MIXTURE, embedding_scale=3, residual_scale=0.5, logit_divisor=2)),
+    ("granitemoe", replace(MIXTURE, attention_scale=0.1, qkv_bias=True, out_bias=True)),
+]
+
 
 def make(folder, family="gpt2", **changes):
     """A tied model, with `changes` made to its config.json."""
