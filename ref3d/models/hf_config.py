@@ -40,7 +40,7 @@ def from_hf(settings: Mapping[str, Any], origin: str = "config.json") -> GPTConf
 def _read(settings: Mapping[str, Any], family: Family) -> GPTConfig:
     if hf_rules.ROPE_SCALING in family.rules:
         settings = {**settings, **hf_rules.rope_overrides(settings)}
-    check_options(settings, family.model_type)
+    check_options(settings, family.supported)
 
     fields = {field: _read_key(settings, field, key) for field, key in family.keys.items()}
     if "experts" in fields and fields["experts_per_token"] > fields["experts"]:

@@ -14,7 +14,7 @@ from ref3d.models.gpt import GPTConfig
 from ref3d.models.hf_config import from_hf
 from ref3d.models.hf_families import FAMILIES, GPT2, LLAMA, Family, family_of
 
-KEEP = "keep it as a checkpoint, which ref3d can generate from, or train one without that"
+KEEP = "use its checkpoint with ref3d generate, or train it with other options"
 
 
 def new_settings(config: GPTConfig, end_tokens: tuple[int, ...]) -> dict[str, Any]:
@@ -53,7 +53,7 @@ def kept_settings(original: Mapping[str, Any], config: GPTConfig) -> dict[str, A
     if lost := _lost(config, settings):
         raise UsageError(
             f"cannot export this model: it began as a {family.model_type} model, "
-            f"which cannot have {', '.join(lost)}; {KEEP}"
+            f"and as one it would lose {', '.join(lost)}; {KEEP}"
         )
     return settings
 
@@ -70,7 +70,7 @@ def _family_for(config: GPTConfig) -> Family:
     if lost := _lost(config, _written(config, nearest)):
         raise UsageError(
             "cannot export this model: no family of transformers that ref3d writes has all of its "
-            f"options. The nearest, {nearest.model_type}, cannot have {', '.join(lost)}; {KEEP}"
+            f"options. The nearest, {nearest.model_type}, would lose {', '.join(lost)}; {KEEP}"
         )
     return nearest
 

@@ -20,6 +20,7 @@ from typing import Any, NamedTuple
 
 from ref3d.errors import UsageError
 from ref3d.models import hf_rules
+from ref3d.models.hf_options import IN_GPT2, NO_WINDOW, SINCE_LLAMA, Supported
 from ref3d.models.hf_rules import Rule
 
 
@@ -40,7 +41,7 @@ class Names:
     blocks: str  # what comes before a block's number
     layers: Mapping[str, list[str]]  # in a block; each has a .weight, and perhaps a .bias
     experts: Mapping[str, list[str]] = field(default_factory=dict)  # as models are published
-    fused_experts: Mapping[str, list[str]] = field(default_factory=dict)  # as transformers 5 may
+    fused_experts: Mapping[str, list[str]] = field(default_factory=dict)  # as held in memory
     transposed: bool = False  # whether a block's matrices are [in out], unlike ours
 
 
@@ -51,6 +52,7 @@ class Family:
     always: Mapping[str, Any]  # the fields of `GPTConfig` that no key can change
     keys: Mapping[str, Key]  # the fields that are one key each
     rules: tuple[Rule, ...]  # and those that take some working out
+    supported: Supported  # the keys that are refused, unless they have one of these values
     names: Names
 
 
@@ -71,6 +73,7 @@ GPT2 = Family(
         "tied": Key("tie_word_embeddings", True),
     },
     rules=(),
+    supported=IN_GPT2 | NO_WINDOW,
     names=Names(
         prefix="transformer.",
         outer={
@@ -154,6 +157,7 @@ LLAMA = Family(
     always={"family": "llama"},
     keys={**COMMON_KEYS, **ATTENTION_BIAS, "hidden": Key("intermediate_size", 11008)},
     rules=COMMON_RULES,
+    supported=SINCE_LLAMA | NO_WINDOW,
     names=COMMON_NAMES,
 )
 
@@ -168,6 +172,7 @@ MISTRAL = Family(
         "window": Key("sliding_window", 4096),
     },
     rules=COMMON_RULES,
+    supported=SINCE_LLAMA,
     names=COMMON_NAMES,
 )
 
@@ -177,6 +182,7 @@ QWEN2 = Family(
     always={"family": "llama", "qkv_bias": True},
     keys={**COMMON_KEYS, **QWEN_SIZES},
     rules=(*COMMON_RULES, hf_rules.WINDOW_IN_SOME_LAYERS),
+    supported=SINCE_LLAMA,
     names=COMMON_NAMES,
 )
 
@@ -186,6 +192,7 @@ QWEN3 = Family(
     always={"family": "llama", "qk_norm": True},
     keys={**COMMON_KEYS, **QWEN_SIZES, **ATTENTION_BIAS, "head_dim": Key("head_dim", 128)},
     rules=(*COMMON_RULES, hf_rules.WINDOW_IN_SOME_LAYERS),
+    supported=SINCE_LLAMA,
     names=COMMON_NAMES,
 )
 
@@ -204,6 +211,7 @@ MIXTRAL = Family(
         "expert_hidden": Key("intermediate_size", 14336),
     },
     rules=(*COMMON_RULES, hf_rules.BALANCE),
+    supported=SINCE_LLAMA | {"router_jitter_noise": [0]},
     names=replace(
         COMMON_NAMES,
         experts={
@@ -235,6 +243,7 @@ QWEN3_MOE = Family(
         "renormalize": Key("norm_topk_prob", False),
     },
     rules=(*COMMON_RULES, hf_rules.WINDOW_IN_ALL_LAYERS, hf_rules.DENSE_LAYERS, hf_rules.BALANCE),
+    supported=SINCE_LLAMA,
     names=replace(
         COMMON_NAMES,
         experts={
@@ -265,6 +274,7 @@ GRANITE_MOE = Family(
         "logit_divisor": Key("logits_scaling", 1.0),
     },
     rules=(*COMMON_RULES, hf_rules.BALANCE),
+    supported=SINCE_LLAMA | NO_WINDOW,
     names=replace(
         COMMON_NAMES,
         experts={

@@ -11,7 +11,9 @@ from ref3d.errors import UsageError
 from ref3d.models.gpt import GPTConfig
 
 # The values of each option that ref3d computes, besides null. With none listed, it must be unset.
-ANY_FAMILY: dict[str, list[Any]] = {
+Supported = dict[str, list[Any]]
+
+ANY_FAMILY: Supported = {
     # Attention of other kinds. transformers honours these whatever the family.
     "is_causal": [True],
     "is_encoder_decoder": [False],
@@ -27,29 +29,19 @@ ANY_FAMILY: dict[str, list[Any]] = {
     "configuration_files": [],
     "auto_map": [],
 }
-GPT2: dict[str, list[Any]] = {
+IN_GPT2: Supported = {
     "activation_function": ["gelu_new", "gelu_pytorch_tanh", "gelu_fast"],
     "scale_attn_weights": [True],
     "scale_attn_by_inverse_layer_idx": [False],
     "add_cross_attention": [False],
 }
-SINCE_LLAMA: dict[str, list[Any]] = {
+SINCE_LLAMA: Supported = {
     "hidden_act": ["silu", "swish"],
     "mlp_bias": [False],
     "partial_rotary_factor": [1],
     "rope_interleaved": [False],
 }
-NO_WINDOW: dict[str, list[Any]] = {"sliding_window": []}
-SUPPORTED: dict[str, dict[str, list[Any]]] = {
-    "gpt2": GPT2 | NO_WINDOW,
-    "llama": SINCE_LLAMA | NO_WINDOW,
-    "mistral": SINCE_LLAMA,
-    "qwen2": SINCE_LLAMA,
-    "qwen3": SINCE_LLAMA,
-    "mixtral": SINCE_LLAMA | {"router_jitter_noise": [0]},
-    "qwen3_moe": SINCE_LLAMA,
-    "granitemoe": SINCE_LLAMA | NO_WINDOW,
-}
+NO_WINDOW: Supported = {"sliding_window": []}
 # Options that leave every shape alone, and so make no difference to a plan.
 SHAPELESS = {
     *("rope_scaling", "rope_parameters", "rope_interleaved", "partial_rotary_factor"),
@@ -60,8 +52,8 @@ FULL_ATTENTION = "full_attention"
 SLIDING_ATTENTION = "sliding_attention"
 
 
-def check_options(settings: Mapping[str, Any], model_type: str) -> None:
-    for key, supported in (ANY_FAMILY | SUPPORTED[model_type]).items():
+def check_options(settings: Mapping[str, Any], of_family: Supported) -> None:
+    for key, supported in (ANY_FAMILY | of_family).items():
         value = settings.get(key)
         if value is not None and value not in supported:
             instead = f"where it is {supported[0]!r}" if supported else "without it"

@@ -32,7 +32,7 @@ Fetch = Callable[[str, Slices], np.ndarray]  # a box of a tensor there, by its k
 Dims = list[list[int]]  # for each dim of a tensor there, the dims of ours that are merged in it
 
 # The dims of a weight here, and of each of its parts there. The parts lie side by side along
-# `part`. Any weight that is not listed is a plain matrix or vector, and is one part.
+# `part`. A plain vector or matrix is one part, with the same dims on both sides.
 FORMS = {
     "attention.qkv.weight": ("kv_heads part d width", "kv_heads×part×d width"),
     "attention.qkv.bias": ("kv_heads part d", "kv_heads×part×d"),
@@ -116,7 +116,7 @@ class Recipe:
 
 
 def recipes(config: GPTConfig, names: Names, *, fused: bool = False) -> dict[str, Recipe]:
-    """By our names. `fused` picks the second of the two ways in which experts are stored."""
+    """By our names. `fused` is for files in which transformers has kept its own form of experts."""
     experts = names.fused_experts if fused else names.experts
     table = {}
     for name, weight in GPT(Mesh(), config).named_parameters().items():
@@ -136,7 +136,9 @@ def recipes(config: GPTConfig, names: Names, *, fused: bool = False) -> dict[str
 
 
 def _parts(name: str, shape: Shape, keys: list[str], transposed: bool) -> list[Part]:
-    here, there = (form.split() for form in PLAIN.get(len(shape)) or FORMS[name])
+    form = PLAIN[len(shape)] if len(shape) in PLAIN else FORMS[name]
+    here = form[0].split()
+    there = form[1].split()
     if "{expert}" in keys[0]:  # each expert has tensors of its own
         there.remove("experts")
     if transposed:

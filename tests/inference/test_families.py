@@ -1,6 +1,7 @@
 """The families' tables, with no PyTorch. `test_families_peers.py` holds them to transformers."""
 
 from dataclasses import replace
+from itertools import product
 
 import numpy as np
 import pytest
@@ -14,7 +15,7 @@ from ref3d.inference import export, load_config, load_model
 from ref3d.models import saved
 from ref3d.models.hf_config import from_hf
 from ref3d.models.hf_export import kept_settings, new_settings
-from ref3d.models.hf_families import family_of
+from ref3d.models.hf_families import FAMILIES, family_of
 from ref3d.models.hf_weights import recipes
 
 LLAMA3 = {"rope_type": "llama3", "factor": 8, "low_freq_factor": 1, "high_freq_factor": 4}
@@ -96,6 +97,24 @@ def test_what_a_family_cannot_honour_is_refused_by_its_key(model_type, key, valu
         config_of(model_type, {key: value})
 
 
+ODD_VALUES = [None, True, 0, -1, 2, 0.5, 10**400, float("nan"), "2", [], [-1], ["a"], {"a": {}}]
+
+
+@pytest.mark.parametrize("family", FAMILIES, ids=lambda family: family.model_type)
+def test_any_value_of_a_familys_key_is_refused_cleanly_or_can_be_written_again(family):
+    keys = [key.name for key in family.keys.values()]
+    keys += [name for rule in family.rules for name in rule.schema.__annotations__]
+    switches = ON if "use_sliding_window" in keys else {}
+    for key, value in product(keys, ODD_VALUES):
+        settings = {"model_type": family.model_type, **switches, key: value}
+        try:
+            config = from_hf(settings)
+        except Ref3dError:
+            continue
+        rewritten = kept_settings(settings, replace(config, tied=not config.tied))
+        assert from_hf(rewritten).tied != config.tied
+
+
 @pytest.mark.parametrize(("model_type", "config"), NATIVE, ids=[name for name, _ in NATIVE])
 def test_a_model_is_exported_as_a_family_that_computes_the_same(model_type, config, tmp_path):
     model = saved_model(config)
@@ -107,13 +126,13 @@ def test_a_model_is_exported_as_a_family_that_computes_the_same(model_type, conf
 @pytest.mark.parametrize(
     ("config", "reason"),
     [
-        (replace(MIXTURE, balance="bias"), "mixtral, cannot have balance='bias';"),
-        (replace(MIXTURE, shared_hidden=4), "mixtral, cannot have shared_hidden=4;"),
-        (replace(MIXTURE, experts_per_token=1), "mixtral, cannot have renormalize=False;"),
-        (replace(GPT2, experts=3), "gpt2, cannot have experts=3;"),
-        (replace(GPT2, kv_heads=1), "gpt2, cannot have kv_heads=1;"),
-        (replace(DENSE, out_bias=True), "llama, cannot have "),
-        (replace(DENSE, residual_scale=0.5), "llama, cannot have residual_scale=0.5;"),
+        (replace(MIXTURE, balance="bias"), "mixtral, would lose balance='bias';"),
+        (replace(MIXTURE, shared_hidden=4), "mixtral, would lose shared_hidden=4;"),
+        (replace(MIXTURE, experts_per_token=1), "mixtral, would lose renormalize=False;"),
+        (replace(GPT2, experts=3), "gpt2, would lose experts=3;"),
+        (replace(GPT2, kv_heads=1), "gpt2, would lose kv_heads=1;"),
+        (replace(DENSE, out_bias=True), "llama, would lose qkv_bias=False;"),
+        (replace(DENSE, residual_scale=0.5), "llama, would lose residual_scale=0.5;"),
     ],
     ids=lambda value: value if isinstance(value, str) else "",
 )
@@ -136,7 +155,7 @@ def test_a_pretrained_model_keeps_its_family_and_config_however_it_was_trained()
 
 def test_a_pretrained_mixture_that_gained_a_bias_is_refused():
     original = {"model_type": "mixtral"}
-    with pytest.raises(Ref3dError, match="mixtral model, which cannot have balance='bias'"):
+    with pytest.raises(Ref3dError, match="mixtral model, and as one it would lose balance='bias'"):
         kept_settings(original, replace(from_hf(original), balance="bias"))
 
 

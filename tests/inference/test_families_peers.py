@@ -253,7 +253,7 @@ def test_granite_has_transformers_greedy_tokens_and_no_rank_holds_all_experts():
         return {len(weight.local) for mlp in mixtures for weight in (mlp.up, mlp.down)}
 
     assert model.config.experts == 32
-    assert on_mesh(experts_held, backend="shm", ep=2) == [{16}, {16}]
+    assert on_mesh(experts_held, backend="shm", ep=2, tp=1) == [{16}, {16}]
 
     peer = AutoModelForCausalLM.from_pretrained(GRANITE, dtype=torch.float32).eval()
     tokenizer = AutoTokenizer.from_pretrained(GRANITE)
