@@ -11,12 +11,13 @@ from support import on_mesh, saved_model
 
 from ref3d import Mesh, Ref3dError
 from ref3d.cli import main
-from ref3d.inference import export, load_config, load_model
+from ref3d.inference import export, generate, load_config, load_model
 from ref3d.models import saved
 from ref3d.models.hf_config import from_hf
 from ref3d.models.hf_export import kept_settings, new_settings
 from ref3d.models.hf_families import FAMILIES, family_of
 from ref3d.models.hf_weights import recipes
+from ref3d.training import Layout
 
 LLAMA3 = {"rope_type": "llama3", "factor": 8, "low_freq_factor": 1, "high_freq_factor": 4}
 CONTEXT = "original_max_position_embeddings"
@@ -206,6 +207,13 @@ def test_any_box_of_a_weight_can_be_read(config):
             box = tuple(slice(*sorted(rng.choice(n + 1, 2, replace=False))) for n in recipe.shape)
             found = recipe.read(box, lambda key, part, tensors=tensors: tensors[key][part])
             np.testing.assert_array_equal(found, weight[box])
+
+
+def test_a_lone_prompt_is_continued_under_ep_though_only_one_rank_has_its_token():
+    options = {"max_new_tokens": 3, "temperature": 0, "backend": "threads"}
+    [dense] = generate(saved_model(MIXTURE), [[1, 2]], **options)
+    [sharded] = generate(saved_model(MIXTURE), [[1, 2]], layout=Layout(ep=2), **options)
+    assert sharded.tokens == dense.tokens
 
 
 def test_a_missing_expert_is_named(tmp_path):

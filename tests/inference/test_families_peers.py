@@ -140,6 +140,7 @@ def test_a_tiny_model_has_transformers_logits_and_gradients(folder):
     layouts = [Layout(tp=2, pp=2), Layout(dp=2, tp=2, zero=3, sequence_parallel=True)]
     if model.config.experts:
         layouts = [Layout(ep=2, tp=2), Layout(ep=3, pp=2, zero=3)]
+    layouts += [Layout(cp=2), Layout(cp=2, cp_method="ulysses")]
     for layout in layouts:
         ranks = ref3d.launch(program, layout.world_size, args=(layout,), backend="threads")
         assert_close(ranks[0][0], logits.detach())
