@@ -37,7 +37,8 @@ def new_settings(config: GPTConfig, end_tokens: tuple[int, ...]) -> dict[str, An
 
 def kept_settings(original: Mapping[str, Any], config: GPTConfig) -> dict[str, Any]:
     """The config.json of a pretrained model: as it came, unless that is no longer this model."""
-    settings = {"model_type": config.family, **original}
+    settings = dict(original)
+    settings.setdefault("model_type", config.family)
     family = family_of(settings)
     settings["architectures"] = [family.architecture]
     if not _lost(config, settings):
