@@ -100,7 +100,7 @@ class Shards(NamedTuple):
 
 @lru_cache(maxsize=1024)
 def shards(config: GPTConfig, tp: int, rank: int) -> Shards:
-    one_block = replace(config, layers=1)
+    one_block = replace(config, layers=1, unwindowed_layers=(), dense_layers=())
     model = Model.on_paper(lambda mesh: GPT(mesh, one_block).layers, Layout(tp=tp))
 
     def shape(name: str) -> tuple[int, ...]:

@@ -58,8 +58,8 @@ def plan_reshape(sharding: Sharding, shape: Shape) -> Plan:
             and (shape[new] == 1) == (old[dim] == 1)
             and all(chunk % math.prod(shape[new + 1 :]) == 0 for chunk in chunks)
         ]
-        if candidates:
-            heirs[dim] = candidates[0]
+        if candidates:  # several only among dims of length 1, where it keeps its place if it can
+            heirs[dim] = dim if dim in candidates else candidates[0]
 
     source = _gathered(sharding, set(range(len(old))) - set(heirs))
     placements: list[Placement] = []

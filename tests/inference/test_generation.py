@@ -112,7 +112,7 @@ def test_tokens_are_drawn_in_their_shares(options, shares):
         ([[11]], {}, "outside the model's vocabulary"),
         ("text", {}, "must be a list"),
         ([[1]], {"top_p": 0}, "above 0"),
-        ([[1]], {"layout": Layout(zero=1)}, "takes only a layout's"),
+        ([[1]], {"layout": Layout(zero=1)}, "alone"),
         ([[1]], {"layout": Layout(pp=4)}, "cannot split 3 layers"),
     ],
 )
@@ -163,9 +163,9 @@ def edit_config(**changes):
         (GPT2, edit_config(n_layer=2), "h.2.attn.c_attn.bias should be absent"),
         (GPT2, edit_config(n_inner=5), "do not fit its config.json"),
         (GPT2, edit_config(n_head="three"), "whole number"),
-        (LLAMA, edit_config(rope_scaling={"rope_type": "llama3"}), "factor in rope_scaling"),
+        (LLAMA, edit_config(rope_scaling={"rope_type": "llama3"}), "rope_scaling="),
         (LLAMA, edit_config(rope_parameters={"rope_type": "yarn"}), "rope_parameters="),
-        (LLAMA, edit_config(mlp_bias=True), "mlp_bias=True"),
+        (LLAMA, edit_config(attention_bias=True), "attention_bias=True"),
         (LLAMA, edit_config(quantization_config={"bits": 4}), "quantization_config"),
         (
             GPT2,
