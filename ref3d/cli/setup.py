@@ -131,8 +131,10 @@ def _with_habits(config: GPTConfig, flags: argparse.Namespace, is_new: bool) -> 
             fix = "add --experts N" if is_new else "this model has none, so leave it out"
             raise UsageError(f"--{name.replace('_', '-')} is for a mixture of experts; {fix}")
     changes = {name: getattr(flags, name) for name in HABITS if name in flags.given}
-    if (changes.get("balance", config.balance) == "bias") != (config.balance == "bias"):
-        changes["balance_rate"] = None  # a loss's factor is no step for a bias
+    if changes.get("balance", config.balance) != config.balance:
+        # A pretrained model's factor serves its loss, unless it is 0, but is no step for a bias.
+        is_for_loss = changes["balance"] == "loss"
+        changes["balance_rate"] = (config.balance_rate or None) if is_for_loss else None
     return replace(config, **changes)
 
 
