@@ -23,7 +23,7 @@ from ref3d.models.saved import SavedModel
 from ref3d.nn.cache import KVCache
 from ref3d.pipeline.assignment import assign_to_stages
 from ref3d.sharding.geometry import PIPELINE_AXIS
-from ref3d.tensor import ParallelTensor
+from ref3d.tensor import Mesh, ParallelTensor
 from ref3d.tensor.autograd import no_grad
 from ref3d.training import Layout
 from ref3d.training.layout import BATCH_AXES, MODEL_AXES
@@ -52,14 +52,17 @@ class _Group:
 def decode(comm: Communicator, request: Request) -> dict[int, tuple[list[int], float]]:
     """The new tokens of this replica's prompts, and the seconds until each was complete."""
     layout = request.layout
-    mesh = layout.make_mesh(comm)
+    everyone = layout.make_mesh(comm)
+    # Replicas follow different prompts, each at its own pace, so each has a mesh to itself.
+    # The ranks on `ep` need each other at every token, and so belong to one replica.
+    replicas = everyone.group(*(axis for axis in BATCH_AXES if axis not in MODEL_AXES))
+    inside = {a: n for a, n in everyone.shape.items() if a in (PIPELINE_AXIS, *MODEL_AXES)}
+    mesh = Mesh.unchecked(everyone.group(*inside), inside)
     pp, model = mesh.group(PIPELINE_AXIS), request.model.build(mesh, dtype=request.dtype).eval()
     everything = list(model.layers.values())
     layers, last = everything[assign_to_stages(everything, pp.size, pp.size)[pp.rank]], pp.size - 1
-    # The ranks on `ep` need each other at every token, so they follow the same prompts.
-    replicas = mesh.group(*(axis for axis in BATCH_AXES if axis not in MODEL_AXES))
     mine = range(replicas.rank, len(request.prompts), replicas.size)
-    speaks = mesh.group(PIPELINE_AXIS, *MODEL_AXES).rank == 0  # one rank for each replica
+    speaks = mesh.comm.rank == 0  # one rank for each replica
     for layer in layers if mine else ():
         for weight in layer.parameters():
             weight.local  # noqa: B018 (read it now, so that the times leave loading out)

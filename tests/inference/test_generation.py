@@ -163,9 +163,9 @@ def edit_config(**changes):
         (GPT2, edit_config(n_layer=2), "h.2.attn.c_attn.bias should be absent"),
         (GPT2, edit_config(n_inner=5), "do not fit its config.json"),
         (GPT2, edit_config(n_head="three"), "whole number"),
-        (LLAMA, edit_config(rope_scaling={"rope_type": "llama3"}), "rope_scaling="),
+        (LLAMA, edit_config(rope_scaling={"rope_type": "llama3"}), "factor in rope_scaling"),
         (LLAMA, edit_config(rope_parameters={"rope_type": "yarn"}), "rope_parameters="),
-        (LLAMA, edit_config(attention_bias=True), "attention_bias=True"),
+        (LLAMA, edit_config(mlp_bias=True), "mlp_bias=True"),
         (LLAMA, edit_config(quantization_config={"bits": 4}), "quantization_config"),
         (
             GPT2,

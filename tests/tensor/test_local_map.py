@@ -198,7 +198,7 @@ def mapped(function, inputs=(ROWS,), output=ROWS):
         (lambda x: row_parallel(x), "takes 2 inputs"),
         (lambda x: row_parallel(np.ones(1), np.ones(1)), "at least one is a ParallelTensor"),
         (lambda x: mapped(lambda m, y: y, [None])(x), "input 0 of <lambda> needs placements"),
-        (lambda x: mapped(lambda m, y: y, [{"ep": Shard(0)}])(x), "no axis 'ep'"),
+        (lambda x: mapped(lambda m, y: y, [{"pt": Shard(0)}])(x), "no axis 'pt'"),
         (lambda x: mapped(lambda m, y: y * x)(x), "only as its inputs"),
         (lambda x: mapped(lambda m, y: x)(x), "as one of its inputs"),
         (lambda x: mapped(lambda m, y: mapped(lambda m, z: z)(y))(x), "inside another local_map"),

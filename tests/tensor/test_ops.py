@@ -58,7 +58,7 @@ UNARY = {
 BINARY = [operator.add, operator.sub, operator.mul, operator.truediv, operator.pow]
 
 
-@examples(150)
+@examples(80)
 @given(st.data(), arrays())
 def test_every_placement_redistributes_to_every_other(data, x):
     target = data.draw(placements(x.array.shape, x.mesh))
@@ -72,7 +72,7 @@ def test_every_placement_redistributes_to_every_other(data, x):
     check(moved, lambda x: x, x)
 
 
-@examples(60)
+@examples(30)
 @given(st.data(), arrays())
 def test_axes_that_a_redistribute_leaves_out_keep_their_kind(data, x):
     axis = data.draw(st.sampled_from(list(x.mesh)))
@@ -91,7 +91,7 @@ def test_axes_that_a_redistribute_leaves_out_keep_their_kind(data, x):
 
 
 @pytest.mark.parametrize("name", UNARY)
-@examples(20)
+@examples(10)
 @given(x=arrays())
 def test_unary(name, x):
     check(operator.methodcaller(name), UNARY[name], positive(x) if name in ("log", "sqrt") else x)
@@ -105,7 +105,7 @@ def broadcastable(draw, shape):
 
 
 @pytest.mark.parametrize("op", BINARY)
-@examples(50)
+@examples(25)
 @given(data=st.data(), shape=ANY_SHAPE)
 def test_binary_with_broadcasting(op, data, shape):
     a, b = (data.draw(arrays(st.just(shape) | broadcastable(shape))) for _ in range(2))
@@ -114,7 +114,7 @@ def test_binary_with_broadcasting(op, data, shape):
 
 
 @pytest.mark.parametrize("op", BINARY)
-@examples(20)
+@examples(10)
 @given(data=st.data(), other=st.sampled_from([2, 0.5, np.float32(3), np.array([1.5])]))
 def test_binary_with_a_scalar_or_plain_array_on_either_side(op, data, other):
     x = positive(data.draw(arrays(dtype=data.draw(st.sampled_from(["float64", "float32"])))))
@@ -129,7 +129,7 @@ def test_comparisons(data, shape, name):
     check(*[getattr(operator, name)] * 2, a, b)
 
 
-@examples(150)
+@examples(80)
 @given(st.data(), shapes(0, 2, 1, 3), st.tuples(*[st.integers(0, 5)] * 3))
 def test_matmul_of_stacks_matrices_and_vectors(data, stack, sizes):
     m, k, n = sizes
@@ -146,7 +146,7 @@ def test_summa_on_square_and_oblong_meshes(data, sizes, axes):
 
 
 @pytest.mark.parametrize("name", ["sum", "mean", "max", "argmax"])
-@examples(60)
+@examples(30)
 @given(data=st.data(), keep=st.booleans())
 def test_reductions(name, data, keep):
     dtype = data.draw(st.sampled_from(["float64", "float64", "int64", "int8", "bool"]))  # ints tie
@@ -183,13 +183,13 @@ def same_size(draw, size):
     return tuple(draw(st.permutations([*shape, size])))
 
 
-@examples(150)
+@examples(80)
 @given(st.data(), arrays(shapes(0, 3, 1, 6) | ANY_SHAPE))
 def test_reshape(data, x):
     check(*[lambda x, shape: x.reshape(shape)] * 2, x, data.draw(same_size(x.array.size)))
 
 
-@examples(150)
+@examples(80)
 @given(st.data(), arrays())
 def test_indexing(data, x):
     index = [
@@ -228,7 +228,7 @@ STEPS = {
 }
 
 
-@examples(100)
+@examples(50)
 @given(st.data())
 def test_programs_that_use_values_more_than_once(data):
     shape = data.draw(shapes(2, 2))

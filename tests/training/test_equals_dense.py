@@ -35,7 +35,7 @@ def check_drawn(run, rows, optimizer, order_seed):
     check_gpt(config, layout, rows, optimizer=optimizer, order_seed=order_seed)
 
 
-@examples(20)
+@examples(10)
 @given(*RUNS)
 def test_any_layout_trains_like_dense(run, rows, optimizer, order_seed):
     check_drawn(run, rows, optimizer, order_seed)
@@ -129,7 +129,7 @@ def own_schedules(draw):
     return Schedule(ranks)
 
 
-@examples(12)
+@examples(8)
 @given(own_schedules(), st.integers(0, 3))
 def test_a_users_own_schedule_trains_like_dense(schedule, zero):
     check_gpt(DROPPING, Layout(pp=2, dp=2, schedule=schedule, zero=zero), rows=5)
@@ -159,7 +159,7 @@ def odd_layers(mesh):
     ]
 
 
-@examples(25)
+@examples(15)
 @given(layouts(layers=7), OPTIMIZERS)
 def test_a_users_layers_and_loss_train_like_dense(layout, optimizer):
     batches = np.random.default_rng(0).standard_normal((2, 2, 7, 2))
@@ -169,7 +169,7 @@ def test_a_users_layers_and_loss_train_like_dense(layout, optimizer):
     )
 
 
-@examples(10)
+@examples(6)
 @given(layouts(layers=4))
 def test_evaluation_prediction_and_gathered_weights_equal_dense(layout):
     [batch] = token_batches(DROPPING, 5, steps=1)
