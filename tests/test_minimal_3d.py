@@ -28,6 +28,7 @@ def largest_difference(report):
     return float(re.search(r"Largest difference .*: (\S+)", report)[1])
 
 
+@pytest.mark.slow
 def test_the_script_learns_its_text_and_equals_its_dense_run(tmp_path):
     result = python(SCRIPT, cwd=tmp_path)
     assert result.returncode == 0, result.stderr

@@ -27,6 +27,7 @@ def test_a_pages_links_lead_somewhere_and_its_python_prints_what_it_shows(page, 
             )
 
 
+@pytest.mark.slow
 def test_the_classifier_example_learns_in_3d():
     result = python(ROOT / "examples" / "classifier.py")
     assert "trains like the dense model" in result.stdout, result.stderr

@@ -11,6 +11,8 @@ import ref3d
 from ref3d import DeadlockError, RankError
 from ref3d.backends import nccl_watchdog
 
+pytestmark = pytest.mark.slow
+
 
 def on_two_ranks(program, gpus, args=()):
     backend = "nccl" if gpus >= 2 else "shm"

@@ -21,6 +21,7 @@ def installed(tmp_path, monkeypatch):
     monkeypatch.setenv("PYTHONPATH", str(tmp_path))
 
 
+@pytest.mark.slow
 def test_the_manuals_backend_conforms_and_trains(installed):
     check = "from ref3d.testing import *; assert_backend_conforms('queues', world_sizes=[1, 3])"
     result = python("-c", check)

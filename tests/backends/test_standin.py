@@ -9,7 +9,7 @@ import ref3d
 from ref3d import RankError
 from ref3d.backends.nccl import Nccl
 
-pytestmark = pytest.mark.usefixtures("standin")
+pytestmark = [pytest.mark.slow, pytest.mark.usefixtures("standin")]
 
 
 @pytest.mark.parametrize(

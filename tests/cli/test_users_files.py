@@ -160,6 +160,7 @@ def test_a_closed_standard_output_gives_no_traceback(run, words, closed):
     assert b"Error" not in result.stderr
 
 
+@pytest.mark.slow
 def test_standard_input_trains_as_the_file_does_and_is_not_ignored_in_silence(run):
     text = Path("a.txt").read_text()
     flags = f"{SMALL} --steps 2 --sample 0 --json"

@@ -12,6 +12,8 @@ from support import eventually, is_running
 
 import ref3d
 
+pytestmark = pytest.mark.slow
+
 ENDING_SIGNALS = [signal.SIGTERM, signal.SIGHUP]
 PRELUDE = """
 import os, signal, time, ref3d

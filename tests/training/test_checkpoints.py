@@ -27,6 +27,7 @@ VERSION_1 = Path(__file__).with_name("checkpoint-version-1")
 TEXT = "To be sharded, or not to be sharded.\n" * 3
 
 
+@pytest.mark.slow
 @examples(6)
 @given(st.data(), gpt_runs(6), st.sampled_from([AdamW(WarmupCosine(1e-3, 1, 4)), SGD(0.3, 0.9)]))
 def test_saving_under_one_layout_and_going_on_under_another_equals_the_unbroken_run(
