@@ -46,7 +46,7 @@ def page(browser, made, request):
 
 def test_a_step_shows_its_line_sentence_numbers_and_arrows(page):
     page.get_by_text("all_reduce on tp").click()
-    assert "because relu cannot work on its operand x" in page.inner_text("#sentence")
+    assert "because relu needs the value of its operand x" in page.inner_text("#sentence")
     assert "(x @ w).relu()" in page.inner_text(".running")
     cells = [cell.split() for cell in page.locator("#tensors td").all_inner_texts()]
     assert cells == [["rank", "0", "3"], ["rank", "1", "3"], ["ranks", "0,", "1", "6"]]
