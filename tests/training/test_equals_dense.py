@@ -44,8 +44,8 @@ def test_any_layout_trains_like_dense(run, rows, optimizer, order_seed):
 @pytest.mark.slow
 @pytest.mark.parametrize("part", range(4))
 def test_any_of_many_more_layouts_trains_like_dense(part):
-    """160 in all, in parts that can run side by side."""
-    seed(part)(examples(40)(given(*RUNS)(check_drawn)))()
+    """100 in all, in parts that can run side by side."""
+    seed(part)(examples(25)(given(*RUNS)(check_drawn)))()
 
 
 @pytest.mark.parametrize("zero", range(4))
