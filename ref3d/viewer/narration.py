@@ -80,6 +80,7 @@ def sentence(step: Step, ranks: int) -> str:
     )
     each = "each rank" if who == "All ranks" else each
     cost = f" ({format_size(sent)} sent in all)." if sent else "."
+    because = f", because {args['why']}" if "why" in args else ""
     match step.category:
         case "tensor":
             return f"{each.capitalize()} makes its part of a tensor, and nothing is sent."
@@ -92,17 +93,16 @@ def sentence(step: Step, ranks: int) -> str:
             why = "; it saw only part of the work, so this is one term of a sum" if pending else ""
             return f"Backward: {each} finds the gradient of {name}'s operand {args['about']}{why}."
         case "move":
-            return f"{MOVES[name].format(axis=args['about'])}, because {args['why']}{cost}"
+            return f"{MOVES[name].format(axis=args['about'])}{because}{cost}"
         case "message" if name == "send":
             pairs = [f"{rank} → {event['args']['pair'][2]}" for rank, event in step.events.items()]
             listed = ", ".join(pairs[:8]) + ", …" * (len(pairs) > 8)
-            return f"An array goes from rank to rank: {listed}{cost}"
+            return f"An array goes from rank to rank: {listed}{because}{cost}"
         case "message":
             groups = "" if args["about"] == "world" else f", in their groups on {args['about']},"
             options = f" with {args['options']}" if args["options"] else ""
             subject = who if len(step.events) > 1 else f"The ranks ({who.lower()})"
-            why = f", because {args['why']}" if "why" in args else ""
-            return f"{subject}{groups} {CALLS.get(name, 'meet')}: {name}{options}{why}{cost}"
+            return f"{subject}{groups} {CALLS.get(name, 'meet')}: {name}{options}{because}{cost}"
         case "action":
             what = f"{ACTIONS[name[0]]} of micro-batch {name[1:]} on stage {args['stage']}"
             return f"{each.capitalize()} computes {what}{_calls(step)}{cost}"
