@@ -23,7 +23,7 @@ from ref3d.nn.dispatch import through_experts
 from ref3d.nn.linear import DEFAULT_AXIS, as_tensor, project
 from ref3d.nn.mlp import MLP, gelu, swiglu
 from ref3d.nn.module import Module, Parameter, choose_seed
-from ref3d.nn.running import Tally, add_loss, add_tally
+from ref3d.nn.running import Tally, add_loss, add_tally, running
 from ref3d.sharding.geometry import PIPELINE_AXIS
 from ref3d.sharding.placements import Partial, Placement, Replicate, Shard
 from ref3d.tensor import Mesh, ParallelTensor
@@ -180,6 +180,8 @@ class MoE(Module):
             if counted.shape != everything.shape:
                 raise UsageError(f"counted must have shape {everything.shape}, not {counted.shape}")
             counted = counted.moved_to(everything.sharding, why)
+        if running.get() is None:  # as when generating text: no trainer is there to take the counts
+            return
 
         loads = routing.count_choices(chosen, counted, len(self.router))  # [batch experts]
         if self.balance == "loss":

@@ -4,6 +4,7 @@ from typing import Any
 
 import numpy as np
 
+from ref3d.ops.operands import as_tensor_beside
 from ref3d.ops.views import broadcast_to
 from ref3d.sharding.geometry import Sharding
 from ref3d.tensor import ParallelTensor
@@ -23,9 +24,7 @@ def full_like(
     if shape is not None and check_shape(shape) != a.shape:
         sharding = Sharding.of(check_shape(shape), a.mesh.axes, {})
     if isinstance(fill_value, ParallelTensor) or np.ndim(fill_value):
-        if not isinstance(fill_value, ParallelTensor):
-            fill_value = ParallelTensor.from_dense(fill_value, a.mesh)
-        filled = broadcast_to(fill_value.astype(dtype), sharding.shape)
+        filled = broadcast_to(as_tensor_beside(fill_value, a).astype(dtype), sharding.shape)
         return filled.moved_to(sharding, "full_like's result lies like its model").copy()
     value = np.array(fill_value).astype(dtype)[()]
     local = a.mesh.xp.full(sharding.local_shape(a.mesh.position), value, dtype)
@@ -55,6 +54,13 @@ def _answer_from_shape_and_dtype(function: Any) -> None:
         return function(*map(blank, args), **{name: blank(x) for name, x in options.items()})
 
 
-for _function in np.shape, np.ndim, np.size, np.result_type, np.can_cast, np.iscomplexobj:
+for _function in (
+    np.shape,
+    np.ndim,
+    np.size,
+    np.result_type,
+    np.can_cast,
+    np.iscomplexobj,
+    np.isrealobj,
+):
     _answer_from_shape_and_dtype(_function)
-_answer_from_shape_and_dtype(np.isrealobj)

@@ -108,7 +108,7 @@ class _Methods(Generic[Tensor]):
         return math.prod(self.shape)
 
     def numel(self) -> int:
-        return math.prod(self.shape)
+        return self.size
 
     def __len__(self) -> int:
         if not self.shape:
