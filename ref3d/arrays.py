@@ -18,7 +18,8 @@ Shape: TypeAlias = tuple[int, ...]
 
 def namespace(x: Array) -> Any:
     """The library that `x` belongs to."""
-    if isinstance(x, np.ndarray) or not hasattr(x, "__cuda_array_interface__"):
+    # The class is asked, since an array would put the whole interface together for the asking.
+    if isinstance(x, np.ndarray) or not hasattr(type(x), "__cuda_array_interface__"):
         return np
     # Whoever made `x` has imported its library, so ref3d runs without CuPy installed.
     library = type(x).__module__.partition(".")[0]

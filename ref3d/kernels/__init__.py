@@ -3,6 +3,10 @@
 The definition that a reader meets is the textbook's, marked `@replaceable`. If `cpu` or `cuda`
 has a function of the same name, that runs in its place, on arrays of that device. A property test
 holds each twin to its definition, and REF3D_KERNELS=plain turns all twins off.
+
+A definition, or a twin in `cpu`, takes floats of 32 bits or more. A twin in `cuda` also takes
+16-bit floats as they are stored, and gives such. For arguments that it has no kernel for, it
+returns NotImplemented, and the definition runs after all.
 """
 
 import functools
@@ -12,7 +16,7 @@ from typing import Any, TypeVar, cast
 
 import numpy as np
 
-from ref3d.arrays import Array
+from ref3d.arrays import Array, widen
 from ref3d.errors import UsageError
 from ref3d.kernels import cpu, cuda
 
@@ -31,10 +35,22 @@ def replaceable(plain: Function) -> Function:
     def run(first: Any, /, *args: Any, **options: Any) -> Any:
         if not tuned_kernels_are_on():
             return plain(first, *args, **options)
-        twin = on_cpu if isinstance(first, np.ndarray) else on_gpu
-        return twin(first, *args, **options)
+        if isinstance(first, np.ndarray):
+            return on_cpu(first, *args, **options)
+        result = on_gpu(first, *args, **options)
+        if result is NotImplemented:
+            return plain(*map(_widened, (first, *args)), **options)
+        return result
 
     return cast(Function, run)
+
+
+def _widened(argument: Any) -> Any:
+    return widen(argument) if hasattr(argument, "flags") else argument
+
+
+def twins_take_16_bits(xp: Any) -> bool:
+    return xp is not np and tuned_kernels_are_on()
 
 
 @functools.cache  # reading the environment at every call would slow a small model by a few percent

@@ -40,7 +40,7 @@ from ref3d.nn.module import Module, choose_seed
 from ref3d.nn.norm import RMSNorm
 from ref3d.nn.rotary import check_rope_scaling, rotate
 from ref3d.tensor import Mesh, ParallelTensor
-from ref3d.tensor.op import custom_op
+from ref3d.tensor.op import custom_op, takes_16_bits
 from ref3d.tensor.random import Key
 
 # A long prompt attends this many queries at a time (chunked prefill), so that the memory for its
@@ -161,6 +161,7 @@ class CausalSelfAttention(Module):
         return joined
 
 
+@takes_16_bits
 @custom_op("batch seq heads slots d -> batch seq heads out", whole="batch seq")
 def attend_with_cache(qkv: Array, *, cache: KVCache, layer: object, window: int | None) -> Array:
     """Attention for one row of packed sequences that each go on from their cached tokens."""

@@ -10,10 +10,11 @@ from typing import Any
 
 from ref3d.arrays import Array, namespace
 from ref3d.errors import UsageTypeError, check_number
+from ref3d.kernels import replaceable
 from ref3d.nn.module import Module
 from ref3d.sharding.geometry import Slices
 from ref3d.tensor import ParallelTensor
-from ref3d.tensor.op import Context, custom_op
+from ref3d.tensor.op import Context, custom_op, takes_16_bits
 from ref3d.tensor.random import Field, Key
 
 
@@ -35,18 +36,30 @@ class DropoutMask:
         return DropoutMask(self.field.part(other_dims + last_dims), self.p)
 
 
+@takes_16_bits
 @custom_op("... -> ...", linear="x")
 def dropout(
     x: Array, *, p: float, key: Key, start: int, ctx: Context
 ) -> tuple[Array, dict[str, Array]]:
     field = Field(key, ctx.shape("x"), ctx.slices("x"), start)
-    keep = field.keep(namespace(x), p)
-    # The survivors grow, so that the mean stays and evaluation needs no correction.
-    return x * keep / (1 - p), {"keep": keep}
+    y, keep = dropout_forward(x, DropoutMask(field, p))
+    return y, {"keep": keep}
 
 
 @dropout.gradient("x")
 def _(g: Array, keep: Array, p: float) -> Array:
+    return dropout_backward(g, keep, p)
+
+
+@replaceable
+def dropout_forward(x: Array, mask: DropoutMask) -> tuple[Array, Array]:
+    keep = mask.keep(namespace(x))
+    # The survivors grow, so that the mean stays and evaluation needs no correction.
+    return x * keep / (1 - mask.p), keep
+
+
+@replaceable
+def dropout_backward(g: Array, keep: Array, p: float) -> Array:
     return namespace(g).where(keep, g / (1 - p), 0)  # and not g × 0, which is NaN if g is infinite
 
 

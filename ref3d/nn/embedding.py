@@ -20,7 +20,7 @@ from ref3d.nn.linear import DEFAULT_AXIS, as_tensor, placement_like
 from ref3d.nn.module import Module, Parameter
 from ref3d.sharding.placements import Replicate, Shard
 from ref3d.tensor import Mesh, ParallelTensor
-from ref3d.tensor.op import Context, custom_op
+from ref3d.tensor.op import Context, custom_op, takes_16_bits
 from ref3d.tensor.random import Key
 
 
@@ -67,6 +67,7 @@ class VocabParallelEmbedding(Module):
         return terms.redistribute({self.axis: output})  # Megatron-LM's g
 
 
+@takes_16_bits
 @custom_op("..., vocab width -> ... width", summed="vocab")
 def embed(ids: Array, table: Array, *, padding: int | None = None, ctx: Context) -> Array:
     """`table[ids]`, with zeros for the ids whose rows are on other ranks."""

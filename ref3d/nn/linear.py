@@ -31,36 +31,47 @@ import numpy as np
 
 from ref3d.arrays import Array, as_matrix
 from ref3d.errors import UsageError
-from ref3d.kernels import column_sums
+from ref3d.kernels import column_sums, replaceable
 from ref3d.nn.module import Module, Parameter
+from ref3d.ops.matmul import product
 from ref3d.sharding.placements import Placement, Replicate, Shard
 from ref3d.sharding.rules import Rule
 from ref3d.tensor import Mesh, ParallelTensor
 from ref3d.tensor.arguments import check_shape
-from ref3d.tensor.op import Op
+from ref3d.tensor.op import Op, takes_16_bits
 from ref3d.tensor.random import Key
 
 DEFAULT_AXIS = "tp"  # the mesh axis on which a layer shards its weights, unless it is told another
 
 
+@replaceable
+def linear_forward(x: Array, weight: Array, bias: Array | None) -> Array:
+    """x [tokens in], weight [out in] and bias [out] give [tokens out]."""
+    y = x @ weight.T
+    if bias is not None:
+        y += bias
+    return y
+
+
+@takes_16_bits
 @Op
 def linear(x: Array, weight: Array, bias: Array, *, in_dims: int, out_dims: int) -> Array:
     """x [... in] and weight [out in] give [... out], where `in` and `out` have this many dims."""
-    y = as_matrix(x, -in_dims) @ as_matrix(weight, out_dims).T  # [tokens out]
     if bias is not None:
-        y += bias.reshape(bias.size)
+        bias = bias.reshape(bias.size)
+    y = linear_forward(as_matrix(x, -in_dims), as_matrix(weight, out_dims), bias)
     return y.reshape(x.shape[:-in_dims] + weight.shape[:out_dims])
 
 
 @linear.gradient("x")
 def _(g: Array, weight: Array, out_dims: int) -> Array:
-    grad = as_matrix(g, -out_dims) @ as_matrix(weight, out_dims)  # [tokens in]
+    grad = product(as_matrix(g, -out_dims), as_matrix(weight, out_dims))  # [tokens in]
     return grad.reshape(g.shape[:-out_dims] + weight.shape[out_dims:])
 
 
 @linear.gradient("weight")
 def _(g: Array, x: Array, in_dims: int, out_dims: int) -> Array:
-    grad = as_matrix(g, -out_dims).T @ as_matrix(x, -in_dims)  # [out in]
+    grad = product(as_matrix(g, -out_dims).T, as_matrix(x, -in_dims))  # [out in]
     return grad.reshape(g.shape[-out_dims:] + x.shape[-in_dims:])
 
 

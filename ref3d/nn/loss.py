@@ -20,11 +20,12 @@ from ref3d.nn.embedding import check_ids, local_ids
 from ref3d.nn.linear import as_tensor
 from ref3d.sharding.placements import Replicate
 from ref3d.tensor import ParallelTensor
-from ref3d.tensor.op import Context, custom_op
+from ref3d.tensor.op import Context, custom_op, takes_16_bits
 
 IGNORE_INDEX = -100
 
 
+@takes_16_bits
 @custom_op("... vocab, ... -> ...", combined="vocab")
 def token_losses(
     logits: Array, targets: Array, *, ignore_index: int, dtype: np.dtype, ctx: Context
@@ -36,36 +37,36 @@ def token_losses(
     counted = ids != ignore_index
     check_ids(ids, ctx.shape("logits")[-1], "target", ctx, ignored=~counted)
     is_local, columns = local_ids(ids, ctx.slices("logits")[-1])
-    at_targets = (xp.arange(len(z)), columns)
     has_logits = z.size > 0  # a rank with an empty shard still takes part in the all-reduces
 
     # Subtracting the maximum changes no probability, and keeps exp from overflowing.
-    local_max = z.max(1) if has_logits else xp.full(len(z), -np.inf, dtype)
+    local_max = row_maxima(z) if has_logits else xp.full(len(z), -np.inf, dtype)
     largest = ctx.comm.all_reduce(local_max, "max")
 
     # One rank has the target's logit and the others add 0. So it shares the sum's all-reduce.
     terms = xp.zeros((2, len(z)), dtype)  # this rank's terms of the sum, and of the target's logit
     exps, terms[0] = shifted_exponentials(z, largest)
     if has_logits:
-        terms[1] = xp.where(is_local, z[at_targets] - largest, 0)
+        terms[1] = xp.where(is_local, z[xp.arange(len(z)), columns] - largest, 0)
     total, target_logit = ctx.comm.all_reduce(terms)
 
-    # The loss's slope is softmax(z) - onehot(target), of which each rank can make its own columns.
-    # It overwrites `exps`, since [tokens vocab] is the largest array of the model.
-    slope = exps
-    if ctx.needs_grad and has_logits:
-        slope *= (1 / total)[:, None]
-        slope[at_targets] -= is_local
-
     losses = xp.where(counted, xp.log(total) - target_logit, 0)
-    return losses.reshape(targets.shape), {"slope": slope, "counted": counted}
+    of_targets = {"counted": counted, "columns": columns, "is_local": is_local}
+    return losses.reshape(targets.shape), {"exps": exps, "total": total.copy(), **of_targets}
 
 
 @token_losses.gradient("logits")
-def _(g: Array, slope: Array, counted: Array) -> Array:
+def _(
+    g: Array, exps: Array, total: Array, counted: Array, columns: Array, is_local: Array
+) -> Array:
     per_token = namespace(g).where(counted, g.reshape(g.size), 0)
-    grad = slope * per_token[:, None]  # [tokens vocab/tp]
-    return grad.reshape(*g.shape, slope.shape[1])
+    grad = cross_entropy_backward(per_token, exps, total, columns, is_local)  # [tokens vocab/tp]
+    return grad.reshape(*g.shape, exps.shape[1])
+
+
+@replaceable
+def row_maxima(logits: Array) -> Array:
+    return logits.max(1)
 
 
 @replaceable
@@ -73,6 +74,20 @@ def shifted_exponentials(logits: Array, shift: Array) -> tuple[Array, Array]:
     """exp(logits - shift), with one shift for each row, and the sums of its rows."""
     exps = namespace(logits).exp(logits - shift[:, None])
     return exps, exps.sum(1)
+
+
+@replaceable
+def cross_entropy_backward(
+    g: Array, exps: Array, total: Array, columns: Array, is_local: Array
+) -> Array:
+    """g × (softmax(z) - onehot(target)), of which each rank can make its own columns.
+
+    It overwrites `exps`, since [tokens vocab] is the largest array of the model.
+    """
+    exps *= (g / total)[:, None]
+    if exps.size > 0:
+        exps[namespace(g).arange(len(g)), columns] -= g * is_local
+    return exps
 
 
 def cross_entropy(

@@ -14,12 +14,12 @@ from typing import Any
 
 import numpy as np
 
-from ref3d.arrays import Array, namespace
+from ref3d.arrays import Array, is_float, namespace
 from ref3d.kernels import replaceable
 from ref3d.nn.linear import DEFAULT_AXIS, ColumnParallelLinear, RowParallelLinear, placement_like
 from ref3d.nn.module import Module, choose_seed
 from ref3d.tensor import Mesh, ParallelTensor
-from ref3d.tensor.op import Context, custom_op
+from ref3d.tensor.op import Context, custom_op, takes_16_bits
 from ref3d.tensor.random import Key
 
 
@@ -79,10 +79,11 @@ class MLP(Module):
         return self.down(hidden, output)  # ends with g
 
 
+@takes_16_bits
 @custom_op("... -> ...")
 def gelu(x: Array, *, ctx: Context) -> tuple[Array, dict[str, Array]]:
     """GELU (Hendrycks and Gimpel 2016), in the approximation by tanh that GPT-2 uses."""
-    if x.dtype.kind != "f":
+    if not is_float(x.dtype):
         x = x.astype(np.float64)
     # Keeping the slope takes no more memory than keeping x, and saves a second tanh in backward.
     y, slope = gelu_and_slope(x, ctx.needs_grad)
@@ -91,6 +92,11 @@ def gelu(x: Array, *, ctx: Context) -> tuple[Array, dict[str, Array]]:
 
 @gelu.gradient("x")
 def _(g: Array, slope: Array) -> Array:
+    return gelu_backward(g, slope)
+
+
+@replaceable
+def gelu_backward(g: Array, slope: Array) -> Array:
     slope *= g  # in place, since nothing needs the slope again
     return slope
 
@@ -108,15 +114,26 @@ def gelu_and_slope(x: Array, needs_slope: bool) -> tuple[Array, Array | None]:
     return x * gate, gate + x * gate_slope
 
 
+@takes_16_bits
 @custom_op("... two -> ...")
 def swiglu(x: Array) -> Array:
     """SwiGLU (Shazeer 2020), for the pairs (gate, up) in the last dim."""
-    gate, up = x[..., 0], x[..., 1]
-    return gate * _sigmoid(gate) * up
+    return swiglu_forward(x)
 
 
 @swiglu.gradient("x")
 def _(g: Array, x: Array) -> Array:
+    return swiglu_backward(g, x)
+
+
+@replaceable
+def swiglu_forward(x: Array) -> Array:
+    gate, up = x[..., 0], x[..., 1]
+    return gate * _sigmoid(gate) * up
+
+
+@replaceable
+def swiglu_backward(g: Array, x: Array) -> Array:
     gate, up = x[..., 0], x[..., 1]
     sigmoid = _sigmoid(gate)
     d_gate = g * up * sigmoid * (1 + gate * (1 - sigmoid))

@@ -15,7 +15,7 @@ from ref3d.errors import check_number
 from ref3d.kernels import column_sums, replaceable
 from ref3d.nn.module import Module, Parameter
 from ref3d.tensor import Mesh, ParallelTensor
-from ref3d.tensor.op import custom_op
+from ref3d.tensor.op import custom_op, takes_16_bits
 
 
 class _Norm(Module):
@@ -72,6 +72,13 @@ def layer_norm_backward(g: Array, gain: Array, normed: Array, scale: Array) -> A
     return (h - through_mean - through_variance) * scale
 
 
+@replaceable
+def column_dots(a: Array, b: Array) -> Array:
+    """The sum of a × b over the tokens t, for each feature w."""
+    return namespace(a).einsum("tw,tw->w", a, b)
+
+
+@takes_16_bits
 @custom_op("... width, width, width -> ... width", whole="width")
 def layer_norm(x: Array, gain: Array, bias: Array, *, eps: float) -> tuple[Array, dict[str, Array]]:
     y, normed, scale = layer_norm_forward(as_matrix(x), gain, bias, eps)
@@ -85,8 +92,7 @@ def _(g: Array, gain: Array, normed: Array, scale: Array) -> Array:
 
 @layer_norm.gradient("gain")
 def _(g: Array, normed: Array) -> Array:
-    # The sum of g × normed over the tokens t, for each feature w.
-    return namespace(g).einsum("tw,tw->w", as_matrix(g), normed)
+    return column_dots(as_matrix(g), normed)
 
 
 @layer_norm.gradient("bias")
@@ -103,21 +109,33 @@ class RMSNorm(_Norm):
         return rms_norm(x, self.weight, eps=self.eps)
 
 
-@custom_op("... width, width -> ... width", whole="width")
-def rms_norm(x: Array, gain: Array, *, eps: float) -> tuple[Array, dict[str, Array]]:
+@replaceable
+def rms_norm_forward(x: Array, gain: Array, eps: float) -> tuple[Array, Array, Array]:
     mean_square = (x * x).mean(-1, keepdims=True)
-    scale = 1 / namespace(x).sqrt(mean_square + eps)
+    scale = 1 / namespace(x).sqrt(mean_square + eps)  # [tokens 1]
     normed = x * scale
-    return normed * gain, {"normed": normed, "scale": scale}
+    return normed * gain, normed, scale
 
 
-@rms_norm.gradient("x")
-def _(g: Array, gain: Array, normed: Array, scale: Array) -> Array:
+@replaceable
+def rms_norm_backward(g: Array, gain: Array, normed: Array, scale: Array) -> Array:
     h = g * gain  # the gradient of `normed`
     # As for LayerNorm, but with no mean to pass through.
     return scale * (h - normed * (h * normed).mean(-1, keepdims=True))
 
 
+@takes_16_bits
+@custom_op("... width, width -> ... width", whole="width")
+def rms_norm(x: Array, gain: Array, *, eps: float) -> tuple[Array, dict[str, Array]]:
+    y, normed, scale = rms_norm_forward(as_matrix(x), gain, eps)
+    return y.reshape(x.shape), {"normed": normed, "scale": scale}
+
+
+@rms_norm.gradient("x")
+def _(g: Array, gain: Array, normed: Array, scale: Array) -> Array:
+    return rms_norm_backward(as_matrix(g), gain, normed, scale).reshape(g.shape)
+
+
 @rms_norm.gradient("gain")
 def _(g: Array, normed: Array) -> Array:
-    return column_sums(as_matrix(g * normed))
+    return column_dots(as_matrix(g), normed)

@@ -18,7 +18,7 @@ order of `zigzag.py`. Masks and dropout go by a token's index in the whole seque
 from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
 
-from ref3d.arrays import Array, namespace, widen
+from ref3d.arrays import Array, namespace, wide_dtype, widen
 from ref3d.comm.communicator import Communicator
 from ref3d.nn.dot_product import NO_KEYS, Totals, attention, attention_backward
 from ref3d.nn.dropout import DropoutMask
@@ -26,7 +26,7 @@ from ref3d.nn.heads import ScoreDropout, join_heads, split_heads, split_qkv
 from ref3d.nn.masks import CausalMask
 from ref3d.nn.zigzag import from_zigzag, to_zigzag, token_shards, zigzag_pieces
 from ref3d.tensor import ParallelTensor
-from ref3d.tensor.op import Context, custom_op
+from ref3d.tensor.op import Context, custom_op, takes_16_bits
 
 
 def ring_attention(
@@ -54,6 +54,7 @@ def merge(a: Array, a_log_sum: Array, b: Array, b_log_sum: Array) -> tuple[Array
 
 
 # qkv and the result are in zigzag order. `positions` are of all tokens, in their own order.
+@takes_16_bits
 @custom_op("batch seq heads slots d, batch all -> batch seq heads out", combined="seq")
 def ring(
     qkv: Array,
@@ -67,8 +68,8 @@ def ring(
     xp = namespace(qkv)
     q, _, _ = split_qkv(qkv)
     mask = CausalMask(0, window, positions)
-    out = xp.zeros(q.shape, q.dtype)
-    log_sum_exp = xp.full(q.shape[:-1], NO_KEYS, q.dtype)
+    out = xp.zeros(q.shape, wide_dtype(q.dtype))
+    log_sum_exp = xp.full(q.shape[:-1], NO_KEYS, out.dtype)
 
     for owner, block in _blocks_in_turn(qkv, sent_as, ctx.comm):
         _, k, v = split_qkv(block)
@@ -99,18 +100,18 @@ def _(
     [log_sum_exp] = unrounded
     # The softmax's backward needs Σ p dp over all keys, which no one block has. But dp = g·v, and
     # Σ p v is the output, so that sum is g·out (Dao et al. 2022).
-    expected = (g * split_heads(out, head_dim=q.shape[-1])).sum(-1)
+    expected = (widen(g) * split_heads(out, head_dim=q.shape[-1])).sum(-1)
 
-    grad = xp.zeros(qkv.shape, qkv.dtype)
+    grad = xp.zeros(qkv.shape, wide_dtype(qkv.dtype))
     dq, _, _ = split_qkv(grad)
     wait_for_sum = None
     for owner, block in _blocks_in_turn(qkv, sent_as, ctx.comm):
         _, k, v = split_qkv(block)
-        d_block = xp.zeros(block.shape, block.dtype)
+        d_block = xp.zeros(block.shape, grad.dtype)
         _, dk, dv = split_qkv(d_block)
         for queries, keys, own_mask, own_dropout in _visible_parts(owner, mask, dropout, ctx):
             operands = q[queries], k[keys], v[keys]
-            q_term, k_term, v_term = (xp.empty(x.shape, x.dtype) for x in operands)
+            q_term, k_term, v_term = (xp.empty(x.shape, grad.dtype) for x in operands)
             terms = q_term, k_term, v_term
             totals = Totals(log_sum_exp[queries], expected[queries])
             attention_backward(g[queries], *operands, own_mask, own_dropout, None, terms, totals)
@@ -136,9 +137,10 @@ def _blocks_in_turn(qkv: Array, sent_as: str, comm: Communicator) -> Iterator[tu
     block = qkv[..., -2:, :].astype(sent_as)
     for step in range(comm.size - 1):
         wait_for_next = _pass_on(block, comm)
-        yield (comm.rank - step) % comm.size, widen(block)
+        yield (comm.rank - step) % comm.size, block.astype(qkv.dtype, copy=False)
         block = wait_for_next()
-    yield (comm.rank + 1) % comm.size, widen(block)  # the last has nowhere left to go
+    # The last has nowhere left to go.
+    yield (comm.rank + 1) % comm.size, block.astype(qkv.dtype, copy=False)
 
 
 def _pass_on(x: Array, comm: Communicator) -> Callable[[], Array]:

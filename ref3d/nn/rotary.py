@@ -14,25 +14,28 @@ import numpy as np
 
 from ref3d.arrays import Array, namespace
 from ref3d.errors import UsageError
-from ref3d.tensor.op import custom_op
+from ref3d.kernels import replaceable
+from ref3d.tensor.op import custom_op, takes_16_bits
 
 Scaling = Sequence[float] | None  # Llama 3's (factor, low, high, original context)
 
 
 # `positions` is [seq], or [batch seq] if rows differ. It is cut wherever the tokens are, so under
 # context parallelism each rank turns its own tokens by their positions in the whole sequence.
+@takes_16_bits
 @custom_op("... seq heads slots d, ... seq -> ... seq heads slots d", whole="slots d")
 def rotate(qkv: Array, positions: Array, *, theta: float, scaling: Scaling) -> Array:
-    return _turn(qkv, positions, _frequencies(qkv.shape[-1], theta, scaling))
+    return turn_pairs(qkv, positions, _frequencies(qkv.shape[-1], theta, scaling))
 
 
 @rotate.gradient("qkv")
 def _(g: Array, positions: Array, theta: float, scaling: Scaling) -> Array:
     # The transpose of a rotation is the rotation back.
-    return _turn(g, positions, -_frequencies(g.shape[-1], theta, scaling))
+    return turn_pairs(g, positions, -_frequencies(g.shape[-1], theta, scaling))
 
 
-def _turn(qkv: Array, positions: Array, frequencies: np.ndarray) -> Array:
+@replaceable
+def turn_pairs(qkv: Array, positions: Array, frequencies: np.ndarray) -> Array:
     xp = namespace(qkv)
     half = qkv.shape[-1] // 2
     # The angles are float64 whatever qkv is, since a large position would use up float32's digits.

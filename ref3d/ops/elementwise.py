@@ -17,13 +17,14 @@ import numpy as np
 
 from ref3d.arrays import Array, is_float, is_half, namespace
 from ref3d.errors import whole_number
+from ref3d.kernels import replaceable
 from ref3d.sharding.geometry import Sharding
 from ref3d.sharding.rules import Plan, Rule
 from ref3d.tensor import ParallelTensor
 from ref3d.tensor.arguments import check_dtype
 from ref3d.tensor.autograd import without_partial
 from ref3d.tensor.library import implements
-from ref3d.tensor.op import Op
+from ref3d.tensor.op import Op, takes_16_bits
 
 SENDS = "Nothing, if the operands are cut alike. A `Partial` operand is summed first."
 SENDS_IF_LINEAR = "Nothing, if the operands are cut alike. Where it is linear, a sum stays pending."
@@ -84,13 +85,14 @@ def passing(g: Array, mask: Array) -> Array:
 
 # Arithmetic
 
-elementwise(
-    "add",
-    lambda a, b: a + b,
-    linear="a+b",  # both must be pending, or else each rank would add the whole of the other
-    a=lambda g: g,
-    b=lambda g: g,
-)
+
+@replaceable
+def add(a: Array, b: Array) -> Array:
+    return a + b
+
+
+# Both operands must be pending, or else each rank would add the whole of the other.
+takes_16_bits(elementwise("add", add, linear="a+b", a=lambda g: g, b=lambda g: g))
 elementwise("subtract", linear="a+b", a=lambda g: g, b=lambda g: -g)
 elementwise(
     "multiply",

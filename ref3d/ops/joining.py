@@ -20,7 +20,7 @@ from ref3d.sharding.rules import Plan
 from ref3d.sharding.views import plan_concatenate, widened
 from ref3d.tensor import ParallelTensor
 from ref3d.tensor.library import implements
-from ref3d.tensor.op import Op
+from ref3d.tensor.op import Op, takes_16_bits
 
 JOINS = (
     "Nothing, if the parts are cut alike. Along a dim that several of them have sharded, "
@@ -28,6 +28,7 @@ JOINS = (
 )
 
 
+@takes_16_bits
 @Op
 def concatenate(*part: Array, dim: int) -> tuple[Array, dict[str, Any]]:
     ends = tuple(accumulate((each.shape[dim] for each in part), initial=0))

@@ -10,29 +10,37 @@ None of them communicates. The last leaves a sum pending, which a later `redistr
 from typing import Any
 
 from ref3d.arrays import Array, as_matrix
+from ref3d.kernels import replaceable
 from ref3d.ops.operands import as_tensors
 from ref3d.tensor import ParallelTensor
 from ref3d.tensor.library import implements
-from ref3d.tensor.op import Context, custom_op
+from ref3d.tensor.op import Context, custom_op, takes_16_bits
 
 
+@replaceable
+def product(a: Array, b: Array) -> Array:
+    """`a @ b` under a name, so that on a GPU a twin can send it to the tensor cores."""
+    return a @ b
+
+
+@takes_16_bits
 @custom_op("... m k, ... k n -> ... m n", summed="k", linear="a b")
 def matmul(a: Array, b: Array) -> Array:
     if b.ndim == 2:  # one large product is faster than a stack of small ones
-        return (as_matrix(a) @ b).reshape(*a.shape[:-1], b.shape[-1])
-    return a @ b
+        return product(as_matrix(a), b).reshape(*a.shape[:-1], b.shape[-1])
+    return product(a, b)
 
 
 @matmul.gradient("a")
 def _(g: Array, b: Array) -> Array:
-    return g @ b.swapaxes(-1, -2)
+    return product(g, b.swapaxes(-1, -2))
 
 
 @matmul.gradient("b")
 def _(g: Array, a: Array, ctx: Context) -> Array:
     if len(ctx.shape("b")) == 2:  # all of a's matrices met the same b
-        return as_matrix(a).T @ as_matrix(g)
-    return a.swapaxes(-1, -2) @ g
+        return product(as_matrix(a).T, as_matrix(g))
+    return product(a.swapaxes(-1, -2), g)
 
 
 SENDS = (

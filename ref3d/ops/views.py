@@ -21,7 +21,7 @@ from ref3d.tensor import ParallelTensor
 from ref3d.tensor.arguments import as_sequence, check_dims, check_shape
 from ref3d.tensor.fitting import fit
 from ref3d.tensor.library import implements
-from ref3d.tensor.op import Context, Op
+from ref3d.tensor.op import Context, Op, takes_16_bits
 
 # Transposes
 
@@ -31,6 +31,7 @@ def permute_rule(order: tuple[int, ...]) -> Rule:
     return Rule(f"{spell(sorted(order))} -> {spell(order)}", linear="x")
 
 
+@takes_16_bits
 @Op
 def permute(x: Array, *, order: tuple[int, ...]) -> Array:
     return x.transpose(order)
@@ -80,6 +81,7 @@ def moveaxis(a: ParallelTensor, source: Any, destination: Any) -> ParallelTensor
 RESHAPES = "Nothing, if a sharded dim's cuts are cuts of one new dim. Otherwise it is gathered."
 
 
+@takes_16_bits
 @Op
 def reshape(x: Array, *, local_shape: Shape) -> Array:
     return x.reshape(local_shape)
@@ -150,6 +152,7 @@ def expand_dims(a: ParallelTensor, axis: Any) -> ParallelTensor:
 # Slices
 
 
+@takes_16_bits
 @partial(Op, name="indexing")
 def sliced(x: Array, *, picked: tuple[range, ...], ctx: Context) -> Array:
     return x[_local_index(picked, ctx.slices("x"))]

@@ -203,7 +203,8 @@ def layer_costs(workload: Workload, cut: Cut) -> Layers[Cost]:
     )
 
     matmul, logits = 2 * tokens * width * own.vocab, tokens * own.vocab
-    made = norm + stream + logits * wide + tokens
+    # For each token the loss also keeps a total, its target's column and two flags.
+    made = norm + stream + logits * wide + tokens * (wide + 8 + 2)
     loss = all_reduce(tokens, wide), all_reduce(2 * tokens, wide)
     head = Cost(
         (

@@ -26,7 +26,7 @@ import numpy as np
 
 from ref3d.arrays import Array, Shape, as_matrix, is_float, widen
 from ref3d.errors import UsageError, UsageTypeError, check_choice
-from ref3d.kernels import column_sums
+from ref3d.kernels import column_sums, twins_take_16_bits
 from ref3d.sharding.geometry import Sharding
 from ref3d.sharding.labels import parse
 from ref3d.sharding.rules import UNKNOWN, Plan, Rule
@@ -71,6 +71,7 @@ class Op:
         self._defaults = {p.name: p.default for p in parameters if p.default is not p.empty}
         self._takes_context = any(p.name == "ctx" for p in parameters)
         self._gradients: dict[str, _GradientFunction] = {}
+        self._takes_16_bits = False
 
     def __repr__(self) -> str:
         return f"<op {self.name}({', '.join(self._operands)})>"
@@ -116,7 +117,8 @@ class Op:
         if self._takes_context:
             options = options | {"ctx": context}
         began = time.time() if mesh.recorder else None
-        arrays = [widen(x.local) if kind else x for x, kind in zip(operands, kinds)]
+        prepare = self._preparation(mesh.xp)
+        arrays = [prepare(x.local) if kind else x for x, kind in zip(operands, kinds)]
         if began:
             with explaining_messages(self.name, recipe.plan, mesh):
                 out, extras = self._run_kernel(arrays, options, recipe, mesh)
@@ -136,7 +138,7 @@ class Op:
             values.update(zip(self._operands, operands))
             if self._is_variadic:
                 values[self._operands[-1]] = list(operands[len(self._operands) - 1 :])
-            edges = [self._edge(spec, operands, values) for spec in recipe.gradients]
+            edges = [self._edge(spec, operands, values, prepare) for spec in recipe.gradients]
             is_weight = recipe.view_of is not None and edges[0].source.is_weight
             y.origin = Node(sharding, edges, is_weight)
         elif needs_grad and out.dtype.kind == "c":  # to drop this path would be silently wrong
@@ -148,6 +150,10 @@ class Op:
         return y
 
     # Forward
+
+    def _preparation(self, xp: Any) -> Callable[[Array], Array]:
+        """What is done to each array before a kernel or a gradient function sees it."""
+        return _as_stored if self._takes_16_bits and twins_take_16_bits(xp) else widen
 
     def _spelled_out(self, count: int) -> tuple[str, ...]:
         *fixed, repeated = self._operands
@@ -218,13 +224,16 @@ class Op:
         assert recipe.view_of is not None
 
         def make() -> Array:
-            return self._run_kernel(list(map(_from_tape, saved)), options, recipe, mesh)[0]
+            arrays = [_from_tape(value, self._preparation(mesh.xp)) for value in saved]
+            return self._run_kernel(arrays, options, recipe, mesh)[0]
 
         return Regathered(make, saved[recipe.view_of].keeps)
 
     # Backward
 
-    def _edge(self, spec: GradientSpec, operands: Sequence[Any], values: dict[str, Any]) -> Edge:
+    def _edge(
+        self, spec: GradientSpec, operands: Sequence[Any], values: dict[str, Any], prepare: Any
+    ) -> Edge:
         last = len(self._operands) - 1
         operand = self._operands[min(spec.operand, last)]
         if self._is_variadic:
@@ -242,13 +251,14 @@ class Op:
                 f"the gradient of {self.name} asks for {missing}; it can name "
                 f"{', '.join(values)}, or an extra that the kernel returns"
             ) from None
-        differentiate = partial(self._differentiate, function, spec)
+        differentiate = partial(self._differentiate, function, spec, prepare)
         return Edge(operands[spec.operand].origin, spec.sharding, differentiate, saved)
 
     def _differentiate(
-        self, function: Any, spec: GradientSpec, g: Array, saved: dict[str, Any]
+        self, function: Any, spec: GradientSpec, prepare: Any, g: Array, saved: dict[str, Any]
     ) -> Array:
-        grad = function(widen(g), **{name: _from_tape(value) for name, value in saved.items()})
+        arguments = {name: _from_tape(value, prepare) for name, value in saved.items()}
+        grad = function(prepare(g), **arguments)
         if grad.shape != spec.local_shape:
             grad = self._unbroadcast(grad, spec.local_shape)
         return grad if grad.dtype is spec.dtype else grad.astype(spec.dtype, copy=False)
@@ -264,7 +274,21 @@ class Op:
         if added:
             grad = column_sums(as_matrix(grad, added)).reshape(grad.shape[added:])
         stretched = tuple(dim for dim, n in enumerate(shape) if n != grad.shape[dim])
-        return grad.sum(stretched).reshape(shape) if stretched else grad
+        return widen(grad).sum(stretched).reshape(shape) if stretched else grad
+
+
+def takes_16_bits(op: Op) -> Op:
+    """Mark an op that only moves values, or leaves its arithmetic to `@replaceable` functions.
+
+    On a GPU it then gets 16-bit arrays as they are stored. Widening them first, and narrowing the
+    result, would take longer than the op itself, and would keep a matmul off the tensor cores.
+    """
+    op._takes_16_bits = True
+    return op
+
+
+def _as_stored(x: Array) -> Array:
+    return x
 
 
 def _refuse_complex(g: Array, saved: Any) -> Array:
@@ -277,19 +301,19 @@ def _for_tape(value: Any) -> Any:
     return value
 
 
-def _from_tape(value: Any) -> Any:
-    """What was saved, as a kernel takes it: bare arrays, of float32 or more."""
+def _from_tape(value: Any, prepare: Callable[[Array], Array]) -> Any:
+    """What was saved, as a kernel takes it: bare arrays."""
     kind = type(value)
     if kind in _NUMBERS:
         return value
     if isinstance(value, ParallelTensor):
-        return widen(value.local)
+        return prepare(value.local)
     if kind is Regathered:
-        return widen(value.make())
+        return prepare(value.make())
     if kind is list:
-        return list(map(_from_tape, value))
+        return [_from_tape(each, prepare) for each in value]
     is_array = hasattr(value, "flags") and not isinstance(value, np.dtype)
-    return widen(value) if is_array else value
+    return prepare(value) if is_array else value
 
 
 def _narrow(value: Any, half: np.dtype) -> Any:

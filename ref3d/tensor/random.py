@@ -75,16 +75,26 @@ class Field:
             slices.append(slice(held.start + start, held.start + stop))
         return Field(self.key, self.shape, tuple(slices), self.start)
 
-    def _map(self, xp: Any, dtype: Any, from_bits: Callable[[Array], Array]) -> Array:
-        """`from_bits` of each element's 64 random bits."""
-        # Element i hashes the counter (seed + i × step) mod 2**64. Its flat index i is the sum of
-        # index × stride over the dims, so the counter too is a sum of one term for each dim.
-        first_counter = (_seed(self.key) + self.start * _STEP) % 2**64
-        terms = [xp.full(1, np.uint64(first_counter), np.uint64)]
+    def counters(self) -> tuple[int, Shape, tuple[int, ...]]:
+        """What is hashed: the first element's counter, the part's shape, and a step for each dim.
+
+        Element i hashes the counter (seed + i × step) mod 2**64. Its flat index i is the sum of
+        index × stride over the dims, so the counter too is a sum of one term for each dim.
+        """
+        first = _seed(self.key) + self.start * _STEP
+        steps = []
         for dim, piece in enumerate(self.slices):
             stride = math.prod(self.shape[dim + 1 :])
-            global_indices = xp.arange(piece.start, piece.stop, dtype=np.uint64)
-            terms.append(global_indices * np.uint64(stride * _STEP % 2**64))
+            steps.append(stride * _STEP % 2**64)
+            first += piece.start * steps[-1]
+        return first % 2**64, shape_of(self.slices), tuple(steps)
+
+    def _map(self, xp: Any, dtype: Any, from_bits: Callable[[Array], Array]) -> Array:
+        """`from_bits` of each element's 64 random bits."""
+        first, shape, steps = self.counters()
+        terms = [xp.full(1, np.uint64(first), np.uint64)]
+        for length, step in zip(shape, steps):
+            terms.append(xp.arange(0, length, dtype=np.uint64) * np.uint64(step))
 
         # Seen as a matrix, the shard has the last dim as its columns, and all others as its rows.
         columns = terms.pop()
@@ -92,7 +102,7 @@ class Field:
         for term in terms:
             rows = (rows[:, None] + term).ravel()
         values = map_outer_sum(rows, columns, lambda counters: from_bits(_hash(counters)), dtype)
-        return values.reshape(shape_of(self.slices))
+        return values.reshape(shape)
 
 
 @replaceable

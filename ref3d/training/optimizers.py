@@ -87,10 +87,12 @@ class _Elementwise(Optimizer):
             tensor = as_tensor(value, weight.mesh).moved_to(sharding, why)
             return tensor.with_local(tensor.local.astype(weight.dtype, order="C"))
 
-        copy = Parameter(aligned_copy(weight), requires_grad=False)
-        copy.decays = getattr(weight, "decays", copy.decays)
-        own_state = {kind: aligned_copy(state[kind]) for kind in self._kinds}
-        new_weight, new_state = self._update_in_place(copy, aligned_copy(grad), own_state, lr, step)
+        new_weight = aligned_copy(weight)
+        new_state = {kind: aligned_copy(state[kind]) for kind in self._kinds}
+        decays = getattr(weight, "decays", weight.ndim > 1)
+        self._update_in_place(
+            new_weight.local, aligned_copy(grad).local, new_state, decays, lr, step
+        )
         return new_weight, state | new_state
 
     def init(self, weight: Parameter) -> State:
@@ -101,9 +103,16 @@ class _Elementwise(Optimizer):
         raise NotImplementedError
 
     def _update_in_place(
-        self, weight: Parameter, grad: ParallelTensor, state: State, lr: float, step: int
-    ) -> Updated:
-        """As `update`, for tensors that lie alike. It may overwrite `weight` and `state`."""
+        self,
+        weight: Array,
+        grad: Array,
+        state: State,
+        decays: bool,
+        lr: float,
+        step: int,
+        **more: Any,
+    ) -> None:
+        """Overwrite `weight` and `state`, which lie alike. `more` is for the kernel."""
         raise NotImplementedError
 
 
@@ -125,30 +134,44 @@ class SGD(_Elementwise):
         return ("velocity",) if self.momentum else ()
 
     def _update_in_place(
-        self, weight: Parameter, grad: ParallelTensor, state: State, lr: float, step: int
-    ) -> Updated:
-        new, velocity = sgd_update(
-            weight.local,
-            grad.local,
-            state["velocity"].local if self.momentum else None,
-            lr=lr,
-            momentum=float(self.momentum),
-            decay=float(self.weight_decay) if weight.decays else 0.0,
+        self,
+        weight: Array,
+        grad: Array,
+        state: State,
+        decays: bool,
+        lr: float,
+        step: int,
+        **more: Any,
+    ) -> None:
+        velocity = state["velocity"].local if self.momentum else None
+        decay = float(self.weight_decay) if decays else 0.0
+        sgd_update(
+            weight, grad, velocity, lr=lr, momentum=float(self.momentum), decay=decay, **more
         )
-        new_state = {"velocity": weight.with_local(velocity)} if self.momentum else {}
-        return weight.with_local(new), new_state
 
 
 @replaceable
 def sgd_update(
-    weight: Array, grad: Array, velocity: Array | None, *, lr: float, momentum: float, decay: float
-) -> tuple[Array, Array | None]:
+    weight: Array,
+    grad: Array,
+    velocity: Array | None,
+    *,
+    lr: float,
+    momentum: float,
+    decay: float,
+    grad_factor: float = 1.0,
+    rounded: Array | None = None,
+) -> None:
+    """In place. The last two options are as for `adamw_update`."""
+    direction = grad.astype(weight.dtype) * grad_factor
     if decay:
-        grad = grad + decay * weight
-    if velocity is None:
-        return weight - lr * grad, None
-    velocity = momentum * velocity + grad
-    return weight - lr * velocity, velocity
+        direction = direction + decay * weight
+    if velocity is not None:
+        velocity[...] = momentum * velocity + direction
+        direction = velocity
+    weight -= lr * direction
+    if rounded is not None:
+        rounded[...] = weight
 
 
 @dataclass(frozen=True)
@@ -172,20 +195,27 @@ class AdamW(_Elementwise):
         return "m", "v"
 
     def _update_in_place(
-        self, weight: Parameter, grad: ParallelTensor, state: State, lr: float, step: int
-    ) -> Updated:
-        new, m, v = adamw_update(
-            weight.local,
-            grad.local,
+        self,
+        weight: Array,
+        grad: Array,
+        state: State,
+        decays: bool,
+        lr: float,
+        step: int,
+        **more: Any,
+    ) -> None:
+        adamw_update(
+            weight,
+            grad,
             state["m"].local,
             state["v"].local,
             lr=lr,
             betas=(float(self.betas[0]), float(self.betas[1])),
             eps=float(self.eps),
-            decay=float(self.weight_decay) if weight.decays else 0.0,
+            decay=float(self.weight_decay) if decays else 0.0,
             step=step,
+            **more,
         )
-        return weight.with_local(new), {"m": weight.with_local(m), "v": weight.with_local(v)}
 
 
 @replaceable
@@ -200,25 +230,31 @@ def adamw_update(
     eps: float,
     decay: float,
     step: int,
-) -> tuple[Array, Array, Array]:
+    grad_factor: float = 1.0,
+    rounded: Array | None = None,
+) -> None:
+    """In place. `grad_factor` clips the gradient, and `rounded` gets the new weight in 16 bits.
+
+    Those two are done here, so that a twin can do it all in one pass over memory.
+    """
     beta1, beta2 = betas
-    m = beta1 * m + (1 - beta1) * grad  # a running mean of the gradient
-    v = beta2 * v + (1 - beta2) * grad * grad  # and of its square
+    grad = grad.astype(weight.dtype) * grad_factor
+    m[...] = beta1 * m + (1 - beta1) * grad  # a running mean of the gradient
+    v[...] = beta2 * v + (1 - beta2) * grad * grad  # and of its square
     # Both start at zero, and so are too small in the first steps.
     m_hat = m / (1 - beta1**step)
     v_hat = v / (1 - beta2**step)
     direction = m_hat / (namespace(v).sqrt(v_hat) + eps)
-    return weight - lr * (direction + decay * weight), m, v
+    weight -= lr * (direction + decay * weight)
+    if rounded is not None:
+        rounded[...] = weight
 
 
-def consuming_update(optimizer: Optimizer) -> Callable[..., Updated]:
-    """`optimizer.update`, for a caller that is done with the old weight and state.
-
-    AdamW and SGD then need not copy them first. A subclass may have changed what they rely on.
-    """
+def in_place_update(optimizer: Optimizer) -> Callable[..., None] | None:
+    """The trainer's shortcut for AdamW and SGD. A subclass may have changed what it relies on."""
     if type(optimizer) is AdamW or type(optimizer) is SGD:
         return optimizer._update_in_place
-    return optimizer.update
+    return None
 
 
 def check_learning_rate(optimizer: Optimizer) -> None:

@@ -42,12 +42,13 @@ def terms_of_extra_losses(microbatches: Sequence[Microbatch]) -> dict[str, Array
 
 def term_of_squared_norm(gradients: Iterable[ParallelTensor]) -> Array:
     """The gradients must be fully summed: the square of a sum is not the sum of the squares."""
-    return sum(sum_of_squares(widen(each.local)) for each in gradients if is_first_copy(each))
+    counted = [each.local for each in gradients if is_first_copy(each)]
+    return sum_of_squares(*counted) if counted else 0
 
 
 @replaceable
-def sum_of_squares(x: Array) -> Array:
-    return (x * x).sum(dtype=np.float64)
+def sum_of_squares(*arrays: Array) -> Array:
+    return sum((widen(x) ** 2).sum(dtype=np.float64) for x in arrays)
 
 
 def sum_over_ranks(mesh: Mesh, *terms: Array) -> list[float]:

@@ -14,7 +14,7 @@ from ref3d.nn.module import Parameter
 from ref3d.sharding.geometry import Sharding
 from ref3d.tensor import Mesh, ParallelTensor
 from ref3d.tensor.fused import in_rank_order
-from ref3d.training.optimizers import Optimizer, consuming_update
+from ref3d.training.optimizers import Optimizer
 from ref3d.training.slots import (
     NUMBER_TYPES,
     Slot,
@@ -59,13 +59,13 @@ class Updater:
     def update(
         self, weight: ParallelTensor, grad: ParallelTensor, state: HeldState, lr: float, step: int
     ) -> tuple[ParallelTensor, HeldState]:
-        """The new weight lies like `weight`. The old weight and state may be overwritten."""
+        """The new weight lies like `weight`."""
         shown = {}
         for slot in self.slots:
             held = state[slot.kind]
             shown[slot.kind] = held.local.item() if slot.is_number else _on(self.mesh, held)
         seen = seen_as(self.parameter, self.name, _on(self.mesh, weight))
-        returned = consuming_update(self.optimizer)(seen, _on(self.mesh, grad), shown, lr, step)
+        returned = self.optimizer.update(seen, _on(self.mesh, grad), shown, lr, step)
 
         if not isinstance(returned, tuple | list) or len(returned) != 2:
             raise UsageTypeError(

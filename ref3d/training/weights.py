@@ -27,7 +27,7 @@ from ref3d.tensor.autograd import Regathered
 from ref3d.tensor.fused import redistribute_all
 from ref3d.training.buckets import gradient_buckets, in_buckets
 from ref3d.training.model import Model
-from ref3d.training.optimizers import Optimizer, check_learning_rate
+from ref3d.training.optimizers import Optimizer, check_learning_rate, in_place_update
 from ref3d.training.slots import slots_of_model
 from ref3d.training.updater import HeldState, MeshInRankOrder, Updater
 from ref3d.training.zero import Shardings, shardings_of
@@ -77,6 +77,13 @@ class Weight:
             return self.master
         return self.at_rest.moved_to(self.lies.state, "each rank updates its own shard")
 
+    def room_for_rounded(self) -> Array:
+        """Where the master's new values go in 16 bits: if they need not travel, where they rest."""
+        mesh = self.parameter.mesh
+        if self.lies.state is self.lies.at_rest:
+            return self.at_rest.local
+        return mesh.xp.empty(self.lies.state.local_shape(mesh.position), self.parameter.dtype)
+
 
 class Weights:
     """The weights of this rank's stages."""
@@ -85,6 +92,7 @@ class Weights:
         own = model.weights_of(pipeline_rank)
         check_learning_rate(optimizer)
         self.optimizer = optimizer
+        self._in_place = in_place_update(optimizer)
         self.slots = slots_of_model(model, optimizer)  # of other stages' weights too
         self._optimizers_mesh = MeshInRankOrder(model.mesh)
         # Buckets are formed first, while each parameter still lies as the model has made it.
@@ -157,8 +165,9 @@ class Weights:
 
     def update(self, gradient_factor: float, lr: float, count: int) -> None:
         """Take the optimizer's `count`-th step, with the gradients times `gradient_factor`."""
+        step = self._updated_in_place if self._in_place else self._updated
         for bucket in self.buckets:  # one at a time, so that the model is never held twice
-            updated = [self._updated(weight, gradient_factor, lr, count) for weight in bucket]
+            updated = [step(weight, gradient_factor, lr, count) for weight in bucket]
             # Under ZeRO 1 and 2, this is the all-gather of the new weights.
             at_rest = redistribute_all(updated, [weight.lies.at_rest for weight in bucket])
             for weight, value in zip(bucket, at_rest):
@@ -174,6 +183,17 @@ class Weights:
         if weight.master is not None:
             weight.master = after
         return after.astype(weight.parameter.dtype)
+
+    def _updated_in_place(
+        self, weight: Weight, factor: float, lr: float, count: int
+    ) -> ParallelTensor:
+        """The same, in one kernel and with no copies."""
+        assert weight.gradient is not None and self._in_place is not None
+        own = weight.for_optimizer()
+        rounded = None if weight.master is None else weight.room_for_rounded()
+        arguments = own.local, weight.gradient.local, weight.state, weight.parameter.decays
+        self._in_place(*arguments, lr, count, grad_factor=factor, rounded=rounded)
+        return own if rounded is None else own.with_local(rounded)
 
 
 def _gather(weights: list[Weight]) -> None:

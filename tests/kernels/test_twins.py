@@ -257,9 +257,13 @@ def test_the_sum_of_squares(rng, rows, width):
 def test_adamws_update(rng, rows, width, dtype, decay, step):
     weight, grad, m, root = (normal(rng, (rows, width), dtype) for _ in range(4))
     options = {"lr": 0.01, "betas": (0.8, 0.95), "eps": 1e-3, "decay": decay, "step": step}
-    assert_twins_agree(
-        lambda kernels: kernels.adamw_update(weight.copy(), grad, m.copy(), root**2, **options)
-    )
+
+    def program(kernels):
+        held = [weight.copy(), m.copy(), root**2]
+        kernels.adamw_update(held[0], grad, *held[1:], **options, grad_factor=0.7)
+        return held
+
+    assert_twins_agree(program)
 
 
 @covers("sgd_update")
@@ -271,8 +275,9 @@ def test_sgds_update(rng, rows, width, dtype, decay, momentum):
 
     def program(kernels):
         own = velocity.copy() if momentum else None
-        results = kernels.sgd_update(weight.copy(), grad, own, **options)
-        return [each for each in results if each is not None]
+        new = weight.copy()
+        kernels.sgd_update(new, grad, own, **options, grad_factor=0.7)
+        return [new, own] if momentum else [new]
 
     assert_twins_agree(program)
 

@@ -1,24 +1,25 @@
 """The optimizers' updates, and the gradient's norm.
 
 These do a few operations on every element of the model, so their time is that of passing over
-memory. The twins change the weight and its state in place, a block at a time, so that all passes
-over a block find it in the cache.
+memory. The twins take a block at a time, so that all passes over a block find it in the cache.
 """
 
 import math
 
 import numpy as np
 
+from ref3d.arrays import widen
 from ref3d.kernels.cpu.blocks import row_blocks
 
 
-def sum_of_squares(x: np.ndarray) -> float:
+def sum_of_squares(*arrays: np.ndarray) -> float:
     """A dot product needs no array of squares. A block's sum is short enough for float32."""
-    flat = x.reshape(-1)
     total = 0.0
-    for block in row_blocks(flat.shape):
-        part = flat[block]
-        total += float(part.dot(part))
+    for x in arrays:
+        flat = x.reshape(-1)
+        for block in row_blocks(flat.shape):
+            part = widen(flat[block])
+            total += float(part.dot(part))
     return total
 
 
@@ -30,21 +31,26 @@ def sgd_update(
     lr: float,
     momentum: float,
     decay: float,
-) -> tuple[np.ndarray, np.ndarray | None]:
+    grad_factor: float = 1.0,
+    rounded: np.ndarray | None = None,
+) -> None:
     """`weight` and `velocity` must be contiguous, so that flattening them gives views."""
     all_w = weight.reshape(-1)
     all_g = grad.reshape(-1)
     all_v = None if velocity is None else velocity.reshape(-1)
     for block in row_blocks(all_w.shape):
         w = all_w[block]
-        direction = all_g[block] + decay * w if decay else all_g[block]
+        direction = _scaled(all_g[block], grad_factor, w.dtype)
+        if decay:
+            direction = direction + decay * w
         if all_v is not None:
             v = all_v[block]
             v *= momentum
             v += direction
             direction = v
         w -= lr * direction
-    return weight, velocity
+    if rounded is not None:
+        rounded[...] = weight
 
 
 def adamw_update(
@@ -58,7 +64,9 @@ def adamw_update(
     eps: float,
     decay: float,
     step: int,
-) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+    grad_factor: float = 1.0,
+    rounded: np.ndarray | None = None,
+) -> None:
     """`weight`, `m` and `v` must be contiguous, so that flattening them gives views."""
     beta1, beta2 = betas
     # The two bias corrections are folded into the constants, which saves two passes.
@@ -66,7 +74,8 @@ def adamw_update(
     step_size = lr * correction / (1 - beta1**step)
     all_w, all_g, all_m, all_v = (each.reshape(-1) for each in (weight, grad, m, v))
     for block in row_blocks(all_w.shape):
-        w, g, mean, square = all_w[block], all_g[block], all_m[block], all_v[block]
+        w, mean, square = all_w[block], all_m[block], all_v[block]
+        g = _scaled(all_g[block], grad_factor, w.dtype)
         scratch = (1 - beta1) * g
         mean *= beta1
         mean += scratch
@@ -81,4 +90,10 @@ def adamw_update(
         if decay:
             w *= 1 - lr * decay
         w -= scratch
-    return weight, m, v
+    if rounded is not None:
+        rounded[...] = weight
+
+
+def _scaled(grad: np.ndarray, factor: float, dtype: np.dtype) -> np.ndarray:
+    grad = grad.astype(dtype, copy=False)
+    return grad if factor == 1 else grad * factor
