@@ -25,6 +25,5 @@ if __name__ == "__main__":
         parser.error(f"there is no part {unknown.pop()}; choose from {', '.join(PARTS)} and gpu")
     print(f"{machine()}. Figures are medians, with the lowest and the highest.", flush=True)
     for part in parts:  # each in a new process, which has none of the others' memory or threads
-        call = "training.run_on_gpu" if part == "gpu" else f"{part}.run"
-        code = f"import {call.partition('.')[0]}; {call}()"
+        code = f"import {part}; {part}.run()"
         subprocess.run([sys.executable, "-c", code], cwd=Path(__file__).parent, check=True)

@@ -26,10 +26,14 @@ class Embedding(nn.Module):
     def __init__(self, config):
         super().__init__()
         self.tokens = nn.Embedding(config.vocab, config.width)
-        self.positions = nn.Parameter(torch.zeros(config.seq_len, config.width))
+        self.positions = None
+        if config.family == "gpt2":
+            self.positions = nn.Parameter(torch.zeros(config.seq_len, config.width))
+        self.dropout = nn.Dropout(config.dropout)
 
     def forward(self, ids):
-        return self.tokens(ids) + self.positions
+        x = self.tokens(ids)
+        return self.dropout(x if self.positions is None else x + self.positions)
 
 
 class Block(nn.Module):
@@ -39,20 +43,52 @@ class Block(nn.Module):
         self.attention_norm, self.mlp_norm = nn.LayerNorm(width), nn.LayerNorm(width)
         self.qkv, self.out = nn.Linear(width, 3 * width), nn.Linear(width, width)
         self.up, self.down = nn.Linear(width, 4 * width), nn.Linear(4 * width, width)
+        self.dropout = nn.Dropout(config.dropout)
 
     def forward(self, x):
         # Heads come first among the outputs, so that one column-parallel layer can cut them.
         qkv = self.qkv(self.attention_norm(x)).unflatten(2, (-1, 3, self.head_dim))
         q, k, v = (each.transpose(1, 2) for each in qkv.unbind(3))
-        mixed = F.scaled_dot_product_attention(q, k, v, is_causal=True)
+        mixed = F.scaled_dot_product_attention(q, k, v, dropout_p=self.dropout.p, is_causal=True)
+        x = x + self.dropout(self.out(mixed.transpose(1, 2).flatten(2)))
+        hidden = F.gelu(self.up(self.mlp_norm(x)), approximate="tanh")
+        return x + self.dropout(self.down(hidden))
+
+
+class LlamaBlock(nn.Module):
+    def __init__(self, config):
+        super().__init__()
+        width, self.head_dim = config.width, config.width // config.heads
+        self.group = config.heads // config.kv_heads
+        self.attention_norm, self.mlp_norm = (nn.RMSNorm(width, config.eps) for _ in range(2))
+        self.qkv = nn.Linear(width, width + 2 * config.kv_heads * self.head_dim, bias=False)
+        self.out = nn.Linear(width, width, bias=False)
+        self.up = nn.Linear(width, 2 * config.hidden, bias=False)
+        self.down = nn.Linear(config.hidden, width, bias=False)
+        frequencies = config.rope_theta ** -(torch.arange(0, self.head_dim, 2) / self.head_dim)
+        angles = torch.outer(torch.arange(config.seq_len), frequencies).repeat(1, 2)
+        self.register_buffer("cos", angles.cos())
+        self.register_buffer("sin", angles.sin())
+
+    def rotate(self, x):
+        first, second = x.chunk(2, -1)
+        return x * self.cos.to(x.dtype) + torch.cat([-second, first], -1) * self.sin.to(x.dtype)
+
+    def forward(self, x):
+        qkv = self.qkv(self.attention_norm(x)).unflatten(2, (-1, self.group + 2, self.head_dim))
+        q, k, v = (each.flatten(2, 3).transpose(1, 2) for each in qkv.split([self.group, 1, 1], 3))
+        q, k = self.rotate(q), self.rotate(k)
+        mixed = F.scaled_dot_product_attention(q, k, v, is_causal=True, enable_gqa=True)
         x = x + self.out(mixed.transpose(1, 2).flatten(2))
-        return x + self.down(F.gelu(self.up(self.mlp_norm(x)), approximate="tanh"))
+        gate, up = self.up(self.mlp_norm(x)).chunk(2, -1)
+        return x + self.down(F.silu(gate) * up)
 
 
 class Head(nn.Module):
     def __init__(self, config, table):
         super().__init__()
-        self.norm, self.table = nn.LayerNorm(config.width), table
+        norm = nn.LayerNorm if config.family == "gpt2" else nn.RMSNorm
+        self.norm, self.table = norm(config.width, config.eps), table
 
     def forward(self, x):
         return F.linear(self.norm(x), self.table)
@@ -61,12 +97,15 @@ class Head(nn.Module):
 def make_layers(config, weights):
     """`weights` is ref3d's `Trainer.dense_weights()`, or None for PyTorch's own."""
     embedding = Embedding(config)
-    blocks = [Block(config) for _ in range(config.layers)]
+    block = Block if config.family == "gpt2" else LlamaBlock
+    blocks = [block(config) for _ in range(config.layers)]
     head = Head(config, embedding.tokens.weight)
     named = nn.ModuleDict({"embedding": embedding, "blocks": nn.ModuleList(blocks), "head": head})
     for name, array in (weights or {}).items():
         own = named.get_parameter(name.replace("attention.", "").replace("mlp.", ""))
-        own.data.copy_(torch.from_numpy(array).reshape(own.shape))
+        if config.family == "llama" and name.endswith("up.weight"):
+            array = array.swapaxes(0, 1)  # ref3d keeps each gate beside what it gates
+        own.data.copy_(torch.from_numpy(array.astype("float32")).reshape(own.shape))
     return [embedding, *blocks, head]
 
 

@@ -129,22 +129,3 @@ def run():
         shares = (spread(each, ".0%") for each in (flops / step / peak, seconds["NumPy"] / step))
         ratio = spread(seconds["PyTorch"] / seconds["NumPy"], ".2f")
         row(model, spread(peak / 1e9), *shares, ratio)
-
-
-def race_on_gpu(comm, model):
-    import torch
-    from torch_gpt import Alone
-
-    config, batch_size = MODELS[model]
-    peer = Alone(config, make_trainer(comm, config, Layout()).dense_weights(), "cuda")
-    steps = {"ours": our_step(comm, config, Layout()), "peer": peer.step}
-    # PyTorch's synchronize waits for the whole GPU, so for CuPy's work too.
-    return take_turns(comm, steps, batches(config, batch_size, 32), torch.cuda.synchronize)
-
-
-def run_on_gpu():
-    header("Training on one GPU, in tokens/s", "Model", "ref3d", "PyTorch", "Ratio")
-    for model, (config, batch_size) in MODELS.items():
-        ours, peer = launch(race_on_gpu, 1, model, device="cuda").values()
-        speeds = (spread(batch_size * config.seq_len / each) for each in (ours, peer))
-        row(model, *speeds, spread(peer / ours, ".2f"))

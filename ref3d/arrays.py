@@ -58,6 +58,12 @@ def wide_dtype(dtype: np.dtype) -> np.dtype:
     return np.dtype(np.float32) if is_half(dtype) else dtype
 
 
+def common_dtype(*arrays: Array) -> np.dtype:
+    """The dtype of a result of these operands. It has 16 bits only if they all have the same."""
+    dtypes = {x.dtype for x in arrays}
+    return dtypes.pop() if len(dtypes) == 1 else np.result_type(*map(wide_dtype, dtypes))
+
+
 def widen(x: Array) -> Array:
     """`x` in the dtype to compute in."""
     return x.astype(np.float32) if x.itemsize == 2 and is_half(x.dtype) else x

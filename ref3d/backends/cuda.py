@@ -5,14 +5,17 @@
 That is slow beside NCCL (nccl.py), but any number of ranks can share one GPU.
 """
 
+import os
 from collections.abc import Mapping
 from typing import Any
 
 import numpy as np
 
-from ref3d.arrays import Array
+from ref3d.arrays import Array, to_host
 from ref3d.comm.devices import Device, HostLink
 from ref3d.comm.transport import Task
+
+SMALL = 2**20  # bytes, of which a copy on the GPU costs less than a second wait for it
 
 
 class Staged(Device):
@@ -52,19 +55,36 @@ class Staged(Device):
         self._unchecked[message] = holds, error
 
     def check(self) -> None:
+        if self._unchecked:
+            self.read(self.xp.empty(0))
+
+    def read(self, array: Array) -> np.ndarray:
         if not self._unchecked:
-            return
+            return to_host(array)
         conditions, errors = zip(*self._unchecked.values())
         self._unchecked = {}
-        on_host = self.xp.stack(list(conditions)).get()  # one wait for the GPU, for all of them
-        for holds, error in zip(on_host, errors):
-            if not holds:
+        failures = ~self.xp.stack(list(conditions))
+        if isinstance(array, self.xp.ndarray) and array.nbytes <= SMALL:
+            # One transfer brings both, so that a training step waits for the GPU only once.
+            both = [each.ravel().view(np.uint8) for each in (array, failures)]
+            result, failures = np.split(self.xp.concatenate(both).get(), [array.nbytes])
+            result = result.view(array.dtype).reshape(array.shape)
+        else:
+            result, failures = to_host(array), failures.get()
+        for has_failed, error in zip(failures, errors):
+            if has_failed:
                 raise error
+        return result
 
     def adopt(self, value: Any) -> Any:
         if not isinstance(value, self.xp.ndarray) or value.device.id == self.xp.cuda.Device().id:
             return value
         return self.xp.asarray(value.get())  # through the host, which needs no link between GPUs
+
+
+def nccl_may_share_gpus() -> bool:
+    """For trying NCCL's code on a machine with too few GPUs. It is slower than staging."""
+    return os.environ.get("REF3D_NCCL_SHARE_GPUS") == "1"
 
 
 def gpu_problem(gpus: int = 1, nccl: bool = False) -> str | None:
@@ -87,7 +107,7 @@ def gpu_problem(gpus: int = 1, nccl: bool = False) -> str | None:
 
         if not library.available:
             return f"CuPy cannot load NCCL; {install}"
-    if found < gpus:
+    if found < gpus and not nccl_may_share_gpus():
         return (
             f"{gpus} ranks need a GPU each, and this machine has {found}; "
             "to share GPUs, use the shm backend with device cuda"

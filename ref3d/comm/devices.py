@@ -13,7 +13,7 @@ from typing import Any, Protocol
 
 import numpy as np
 
-from ref3d.arrays import Array
+from ref3d.arrays import Array, to_host
 from ref3d.comm.calls import Call
 from ref3d.comm.transport import Task
 
@@ -51,6 +51,10 @@ class Device:
 
     def check(self) -> None:
         """Raise what has gone wrong on the device. Call it when a result is read from there."""
+
+    def read(self, array: Array) -> np.ndarray:
+        """A result, on the host, once `check` has passed."""
+        return to_host(array)
 
     def adopt(self, value: Any) -> Any:
         """`value`, or a copy on this device if it is an array on another GPU."""

@@ -20,10 +20,11 @@ from typing import Any
 
 import numpy as np
 
-from ref3d.arrays import Array, namespace
+from ref3d.arrays import Array, common_dtype, namespace
+from ref3d.kernels import replaceable
 from ref3d.sharding.placements import consecutive
 from ref3d.tensor import ParallelTensor
-from ref3d.tensor.op import custom_op
+from ref3d.tensor.op import Context, custom_op, takes_16_bits
 
 
 def through_experts(
@@ -44,28 +45,45 @@ def through_experts(
     k = chosen.shape[-1]
 
     # Sort the copies by expert, and tell each rank how many are coming for each of its experts.
+    # Those counts decide shapes, so on a GPU the host has to wait for them here.
     expert_of_copy = chosen.to_dense().ravel()
-    by_expert = np.argsort(expert_of_copy, kind="stable")
+    by_expert = _sorting_order(expert_of_copy)
     counts = np.bincount(expert_of_copy, minlength=sum(experts_of_ranks))
     leaving = [counts[experts] for experts in consecutive(experts_of_ranks)]
-    arriving = [each.to_dense() for each in group.all_to_all(leaving)]  # [ranks][own experts]
+    announced: Any = np.stack(group.all_to_all(leaving))
+    arriving = list(announced.to_dense())  # [ranks][own experts]
 
-    copies = x.reshape(batch * seq, width)[by_expert // k]
+    copies = permute(x.reshape(batch * seq, width), order=by_expert, k=k)
     rows = _exchange(group, copies, leaving)  # dispatch
 
     # They have come in the order of their senders. Each expert wants its own side by side.
     expert_of_row = np.concatenate([np.repeat(np.arange(len(up)), each) for each in arriving])
-    regrouped = np.argsort(expert_of_row, kind="stable")
+    regrouped = _sorting_order(expert_of_row)
     spans = consecutive(np.sum(arriving, axis=0).tolist())
-    results = _run_experts(rows[regrouped], up, down, spans, activation)
+    results = _run_experts(permute(rows, order=regrouped, k=1), up, down, spans, activation)
 
-    returned = _exchange(group, results[np.argsort(regrouped)], arriving)  # combine
-    by_token = returned[np.argsort(by_expert)].reshape(batch, seq, k, width)
-    return (by_token * weights[..., None]).sum(2)
+    by_sender = permute(results, order=_inverse(regrouped), k=1)
+    returned = _exchange(group, by_sender, arriving)  # combine
+    y = unpermute(returned, weights.reshape(batch * seq, k), order=by_expert)
+    return y.reshape(batch, seq, width)
+
+
+def _sorting_order(experts: np.ndarray) -> np.ndarray:
+    # NumPy sorts integers of up to 16 bits by radix, which is ten times as fast.
+    return np.argsort(experts.astype(np.min_scalar_type(experts.max(initial=0))), kind="stable")
+
+
+def _inverse(order: np.ndarray) -> np.ndarray:
+    """Where each element has gone, given which element has come to each place."""
+    places = np.empty_like(order)
+    places[order] = np.arange(len(order))
+    return places
 
 
 def _exchange(group: Any, rows: Any, counts: list[np.ndarray]) -> Any:
     """Send each rank as many of the rows as its `counts` add up to."""
+    if group.size == 1:
+        return rows
     pieces = [rows[span] for span in consecutive(int(each.sum()) for each in counts)]
     return np.concatenate(group.all_to_all(pieces))
 
@@ -83,13 +101,14 @@ def _run_experts(
     return grouped_linear(activation(hidden.reshape(len(rows), *outputs)), down, spans=spans)
 
 
+@takes_16_bits
 @custom_op("rows inputs, experts outputs inputs -> rows outputs", whole="rows")
 def grouped_linear(x: Array, weight: Array, *, spans: list[slice]) -> Array:
     """Expert e multiplies the rows `spans[e]`. On a GPU, this is known as a grouped GEMM."""
     xp = namespace(x)
-    y = xp.empty((len(x), weight.shape[1]), xp.result_type(x, weight))
+    y = xp.empty((len(x), weight.shape[1]), common_dtype(x, weight))
     for expert, rows in enumerate(spans):
-        y[rows] = x[rows] @ weight[expert].T
+        product_into(y[rows], x[rows], weight[expert].T)
     return y
 
 
@@ -97,7 +116,7 @@ def grouped_linear(x: Array, weight: Array, *, spans: list[slice]) -> Array:
 def _(g: Array, weight: Array, spans: list[slice]) -> Array:
     grad = namespace(g).empty((len(g), weight.shape[2]), g.dtype)
     for expert, rows in enumerate(spans):
-        grad[rows] = g[rows] @ weight[expert]
+        product_into(grad[rows], g[rows], weight[expert])
     return grad
 
 
@@ -105,5 +124,63 @@ def _(g: Array, weight: Array, spans: list[slice]) -> Array:
 def _(g: Array, x: Array, spans: list[slice]) -> Array:
     grad = namespace(g).empty((len(spans), g.shape[1], x.shape[1]), g.dtype)
     for expert, rows in enumerate(spans):
-        grad[expert] = g[rows].T @ x[rows]  # zeros, for an expert that no token has chosen
+        product_into(grad[expert], g[rows].T, x[rows])  # zeros, if no token has chosen it
     return grad
+
+
+@replaceable
+def product_into(out: Array, a: Array, b: Array) -> None:
+    out[...] = a @ b
+
+
+# Moving rows. Megatron-LM calls these two permute and unpermute. Each is the other's backward.
+
+
+@takes_16_bits
+@custom_op("tokens width -> copies width")
+def permute(x: Array, *, order: np.ndarray, k: int) -> Array:
+    """Number each token's k copies in turn, and put them in this `order`."""
+    token_of_row = namespace(x).asarray(order[:, None] // k)
+    return sum_of_rows(x, token_of_row, None)
+
+
+@permute.gradient("x")
+def _(g: Array, order: np.ndarray, k: int) -> Array:
+    return sum_of_rows(g, _rows_of_tokens(order, k, namespace(g)), None)
+
+
+@takes_16_bits
+@custom_op("copies width, tokens k -> tokens width", whole="tokens")
+def unpermute(rows: Array, weights: Array, *, order: np.ndarray) -> Array:
+    """Each token gets the weighted sum of its copies."""
+    return sum_of_rows(rows, _rows_of_tokens(order, weights.shape[1], namespace(rows)), weights)
+
+
+@unpermute.gradient("rows")
+def _(g: Array, weights: Array, order: np.ndarray) -> Array:
+    copy_of_row = namespace(g).asarray(order[:, None])
+    return sum_of_rows(g, copy_of_row // weights.shape[1], weights.ravel()[copy_of_row])
+
+
+@unpermute.gradient("weights")
+def _(g: Array, rows: Array, order: np.ndarray, ctx: Context) -> Array:
+    k = ctx.shape("weights")[1]
+    return dots_with_rows(g, rows, _rows_of_tokens(order, k, namespace(g)))
+
+
+def _rows_of_tokens(order: np.ndarray, k: int, xp: Any) -> Array:
+    """[tokens k]: where each token's copies are."""
+    return xp.asarray(_inverse(order).reshape(len(order) // k, k))
+
+
+@replaceable
+def sum_of_rows(x: Array, places: Array, weights: Array | None) -> Array:
+    """out[i] = Σ x[places[i, j]] × weights[i, j], over j."""
+    picked = x[places]  # [rows k width]
+    return (picked if weights is None else picked * weights[..., None]).sum(1)
+
+
+@replaceable
+def dots_with_rows(g: Array, x: Array, places: Array) -> Array:
+    """out[i, j] = g[i] · x[places[i, j]]."""
+    return (g[:, None] * x[places]).sum(-1)

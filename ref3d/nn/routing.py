@@ -14,9 +14,12 @@ from typing import Any
 
 import numpy as np
 
+from ref3d.arrays import Array, namespace
 from ref3d.errors import UsageError, whole_number
+from ref3d.kernels import replaceable
 from ref3d.tensor import ParallelTensor
 from ref3d.tensor.autograd import without_partial
+from ref3d.tensor.op import custom_op
 
 BALANCES = {"none": 0.0, "loss": 0.01, "bias": 0.001}  # each with its usual rate
 
@@ -37,11 +40,22 @@ def choose_experts(
     The bias affects only the choice. Of experts that tie, the first wins.
     """
     scores = probabilities.detach() if bias is None else probabilities.detach() + bias
-    chosen = np.argsort(-scores, axis=-1)[..., :count]
+    chosen: Any = top_k(scores, count=count)
     weights = np.take_along_axis(probabilities, chosen, axis=-1)
     if renormalize:
         weights = weights / weights.sum(-1, keepdims=True)
     return chosen, weights
+
+
+@custom_op("... experts -> ... places")
+def top_k(scores: Array, *, count: int) -> Array:
+    return largest_first(scores, count)
+
+
+@replaceable
+def largest_first(scores: Array, count: int) -> Array:
+    """The indices of each row's `count` largest scores."""
+    return namespace(scores).argsort(-scores, axis=-1, kind="stable")[..., :count]
 
 
 def count_choices(chosen: Any, counted: Any, experts: int) -> Any:

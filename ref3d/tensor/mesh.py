@@ -93,9 +93,7 @@ class Mesh:
 
     def to_host(self, array: Array) -> np.ndarray:
         """Bring a result to the host. That is when a GPU's errors come to light."""
-        on_host = to_host(array)
-        self.comm.endpoint.device.check()
-        return on_host
+        return self.comm.endpoint.device.read(array)
 
     def describe(self, name: str, local: Array, sharding: Sharding) -> dict[str, Any]:
         """A tensor, for the trace."""

@@ -1,6 +1,7 @@
 import sys
 
 import pytest
+from kernel_choice import use_kernels
 from support import ROOT
 
 from ref3d.backends.cuda import gpu_problem
@@ -21,6 +22,7 @@ def standin(monkeypatch, tmp_path):
     monkeypatch.setenv("PYTHONPATH", str(STANDIN))
     monkeypatch.delenv("CUDA_VISIBLE_DEVICES", raising=False)
     monkeypatch.setenv("STANDIN_DIR", str(tmp_path))
+    use_kernels("plain", monkeypatch)  # it cannot run CUDA source
     yield
     for name in cupy_modules():
         del sys.modules[name]

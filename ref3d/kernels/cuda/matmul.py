@@ -1,0 +1,144 @@
+"""Matmuls on the tensor cores: 16-bit inputs, and sums in float32.
+
+CuPy's own `a @ b` widens a batch of float16 matrices, and refuses one of bfloat16. So cuBLAS is
+called directly. It also takes transposes and slices as they lie, and can add to a float32 result.
+"""
+
+import math
+from functools import cache
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from ref3d.arrays import Array, is_float, is_half, namespace, widen
+from ref3d.errors import UsageError
+from ref3d.kernels.cuda.kernel import INT32_MAX, dense, empty_padded
+from ref3d.kernels.cuda.sums import add_into
+
+# cuBLAS's math mode CUBLAS_MATH_DISALLOW_REDUCED_PRECISION_REDUCTION. Without it, the partial sums
+# of a 16-bit result may be added in 16 bits.
+FULL_PRECISION_SUMS = 16
+
+
+def product(a: Array, b: Array) -> Array:
+    if a.dtype != b.dtype or not is_half(a.dtype):
+        return NotImplemented  # CuPy's is as good, and uses TF32 only if it is asked to
+    xp = namespace(a)
+    if a.ndim == b.ndim == 2:
+        return multiply(a, b, xp.empty((a.shape[0], b.shape[1]), a.dtype))
+    batch = np.broadcast_shapes(a.shape[:-2], b.shape[:-2])
+    out = xp.empty((*batch, a.shape[-2], b.shape[-1]), a.dtype)
+    stacks = [
+        xp.broadcast_to(x, batch + x.shape[-2:]).reshape(math.prod(batch), *x.shape[-2:])
+        for x in (a, b, out)
+    ]
+    multiply(*stacks)
+    return out
+
+
+def product_into(out: Array, a: Array, b: Array) -> None:
+    if out.dtype == a.dtype == b.dtype and is_float(a.dtype) and out.flags.c_contiguous:
+        multiply(a, b, out)
+    else:
+        out[...] = widen(a) @ widen(b)
+
+
+def linear_forward(x: Array, weight: Array, bias: Array | None) -> Array:
+    if x.dtype != weight.dtype or not is_half(x.dtype):
+        return NotImplemented
+    shape = (len(x), len(weight))
+    if bias is None:
+        # GPT-2 has 50,257 logits. With rows that are an odd number of elements apart, this matmul
+        # and the two of its backward would take cuBLAS's slowest kernels.
+        return multiply(x, weight.T, empty_padded(x, shape, x.dtype))
+    if bias.dtype != x.dtype:
+        return NotImplemented
+    y = multiply(x, weight.T, namespace(x).empty(shape, x.dtype))
+    add_into(y, y, dense(bias))
+    return y
+
+
+def multiply(a: Array, b: Array, out: Array, scale: float = 1.0, adds: bool = False) -> Array:
+    """out = scale × a @ b, or += if it `adds`. They are matrices, or stacks of as many.
+
+    `a` and `b` have one dtype. `out` has that or float32, and its last dim has no gaps.
+    """
+    if out.size == 0:
+        return out
+    rows, inner = a.shape[-2:]
+    columns = b.shape[-1]
+    if inner == 0:
+        if not adds:
+            out[...] = 0
+        return out
+
+    cuda = namespace(a).cuda
+    compute, alpha, beta = _arithmetic(cuda.cublas, a.itemsize == 8, scale, adds)
+    left, right, result = _matrices(a), _matrices(b), _matrices(out)
+    if max(rows, inner, columns, len(out), left.pitch, right.pitch, result.pitch) > INT32_MAX:
+        raise UsageError(
+            f"cannot multiply shapes {a.shape} and {b.shape} on a GPU, since cuBLAS takes no "
+            "length of 2**31 or more; use more micro-batches, or shard them over more GPUs"
+        )
+
+    # cuBLAS stores a matrix by columns, so to it ours are transposed: it is asked for bᵀ aᵀ.
+    handle = cuda.device.get_cublas_handle()
+    cuda.cublas.setMathMode(handle, FULL_PRECISION_SUMS)
+    problem = (handle, right.is_transposed, left.is_transposed, columns, rows, inner)
+    operands: tuple[int, ...]
+    if out.ndim == 2:
+        operands = (alpha, *right[:3], *left[:3], beta, *result[:3])
+        cuda.cublas.gemmEx(*problem, *operands, compute, cuda.cublas.CUBLAS_GEMM_DEFAULT)
+    else:
+        operands = (alpha, *right[:4], *left[:4], beta, *result[:4], len(out))
+        cuda.cublas.gemmStridedBatchedEx(
+            *problem, *operands, compute, cuda.cublas.CUBLAS_GEMM_DEFAULT
+        )
+    return out
+
+
+class _Matrices(NamedTuple):
+    """An array in cuBLAS's terms. The first four fields are in the order of its parameters."""
+
+    address: int
+    cuda_type: int
+    pitch: int  # elements from one row to the next, or if it is transposed, from one column
+    stride: int  # from one matrix to the next
+    is_transposed: int
+    array: Array  # which may be a copy, and must outlive the call
+
+
+def _matrices(x: Array) -> _Matrices:
+    rows, columns = x.shape[-2:]
+    strides = x.strides
+    size = x.itemsize
+    # The stride of a dim of length 1 means nothing.
+    down = strides[-2] // size if rows > 1 else None
+    across = strides[-1] // size if columns > 1 else None
+    if across in (1, None) and (down is None or down >= columns):
+        is_transposed, pitch = 0, down or columns
+    elif down in (1, None) and across is not None and across >= rows:
+        is_transposed, pitch = 1, across
+    else:
+        return _matrices(x.copy())
+    return _Matrices(x.data.ptr, _cuda_type(x.dtype), pitch, strides[0] // size, is_transposed, x)
+
+
+@cache
+def _cuda_type(dtype: np.dtype) -> int:
+    from cupy.cuda import runtime
+
+    names = {"float16": "16F", "bfloat16": "16BF", "float32": "32F", "float64": "64F"}
+    return getattr(runtime, f"CUDA_R_{names[dtype.name]}")
+
+
+_factors: list[np.ndarray] = []  # cuBLAS takes their addresses, so they are kept for good
+
+
+@cache
+def _arithmetic(cublas: Any, is_double: bool, scale: float, adds: bool) -> tuple[int, int, int]:
+    """The type to sum in, and the addresses of the factors of `a @ b` and of `out`."""
+    factors = np.array([scale, adds], np.float64 if is_double else np.float32)
+    _factors.append(factors)
+    compute = cublas.CUBLAS_COMPUTE_64F if is_double else cublas.CUBLAS_COMPUTE_32F
+    return compute, factors.ctypes.data, factors[1:].ctypes.data

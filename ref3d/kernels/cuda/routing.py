@@ -1,0 +1,86 @@
+"""The twins of a mixture's choice of experts and its moves of rows, in `nn/routing.py` and
+`nn/dispatch.py`.
+"""
+
+import numpy as np
+
+from ref3d.arrays import Array, namespace
+from ref3d.kernels.cuda.kernel import PerElement, PerRow, dense, result_dtype
+
+# A thread takes a token. Experts are few, so it simply looks through them once for each place.
+_largest_first = PerElement(
+    "largest_first",
+    "scores experts count chosen",
+    """
+    scores += i * experts, chosen += i * count;
+    real last_score = 0;
+    index_t last = -1;
+    for (index_t place = 0; place < count; place++) {
+      real best_score = 0;
+      index_t best = -1;
+      for (index_t expert = 0; expert < experts; expert++) {
+        const real score = fmax(widened(scores[expert]), minus_infinity());  // NaN comes last
+        const bool ties_later = score == last_score && expert > last;
+        const bool is_left = place == 0 || score < last_score || ties_later;
+        if (is_left && (best < 0 || score > best_score)) best = expert, best_score = score;
+      }
+      chosen[place] = last = best;
+      last_score = best_score;
+    }
+    """,
+)
+
+
+def largest_first(scores: Array, count: int) -> Array:
+    chosen = namespace(scores).empty((*scores.shape[:-1], count), np.int64)
+    _largest_first(chosen.size // count, dense(scores), scores.shape[-1], int(count), chosen, run=1)
+    return chosen
+
+
+_sum_of_rows = PerElement(
+    "sum_of_rows",
+    "x places weights k width out",
+    """
+    const index_t first = i / width * k, column = i % width;
+    Values total = 0;
+    for (index_t at = first; at < first + k; at++) {
+      const Values own = load(x + places[at] * width + column);
+      total = total + (has_weights ? own * widened(weights[at]) : own);
+    }
+    store(out + i, total);
+    """,
+)
+
+
+def sum_of_rows(x: Array, places: Array, weights: Array | None) -> Array:
+    dtype = result_dtype(x) if weights is None else result_dtype(x, weights)
+    if dtype is None:
+        return NotImplemented
+    (rows, k), width = places.shape, x.shape[1]
+    out = namespace(x).empty((rows, width), dtype)
+    weights = None if weights is None else dense(weights)
+    _sum_of_rows(out.size, dense(x), dense(places), weights, k, width, out, run=width)
+    return out
+
+
+_dots_with_rows = PerRow(
+    "dots_with_rows",
+    "g x places k width out",
+    """
+    g += row / k * width, x += places[row] * width;
+    real total = 0;
+    COLUMNS(c, width) total += sum(load(g + c) * load(x + c));
+    total = team_sum(total);
+    if (leads_team()) out[row] = total;
+    """,
+)
+
+
+def dots_with_rows(g: Array, x: Array, places: Array) -> Array:
+    dtype = result_dtype(g, x)
+    if dtype is None:
+        return NotImplemented
+    out = namespace(x).empty(places.shape, dtype)
+    k, width = places.shape[1], x.shape[1]
+    _dots_with_rows(out.size, dense(g), dense(x), dense(places), k, width, out, pitch=width)
+    return out

@@ -1,0 +1,434 @@
+"""Each CUDA kernel computes what its plain definition computes. Run with `pytest -m gpu`.
+
+A program runs twice: with the twins on the GPU, and with the definitions on the CPU, in float64,
+from the same rounded inputs. So the only error is the twin's own rounding.
+"""
+
+import inspect
+import types
+
+import numpy as np
+import pytest
+
+import ref3d.training  # noqa: F401, since it has definitions too
+from ref3d import Ref3dError
+from ref3d.arrays import as_dtype, is_float, wide_dtype
+from ref3d.backends.cuda import gpu_problem
+from ref3d.kernels import DEFINITIONS, cuda
+from ref3d.kernels.cuda.attention import CHUNK
+from ref3d.kernels.cuda.matmul import multiply
+from ref3d.kernels.cuda.sums import BAND
+from ref3d.nn.dot_product import NO_KEYS, Totals
+from ref3d.nn.dropout import DropoutMask
+from ref3d.nn.heads import split_qkv
+from ref3d.nn.masks import CausalMask
+from ref3d.tensor.random import Field
+
+COVERED = set()
+
+# The largest relative error of rounding once. For 32 and 64 bits, it allows for long sums.
+ROUNDING = {"bfloat16": 2.0**-8, "float16": 2.0**-11, "float32": 1e-5, "float64": 1e-10}
+# Rows that take vectors, rows that cannot, more than one block's worth, and empty shards.
+SHAPES = [(5, 16), (3, 13), (70, 264), (0, 8), (4, 0)]
+
+
+def covers(*names):
+    COVERED.update(names)
+    return pytest.mark.gpu
+
+
+@pytest.fixture
+def cupy():
+    if why := gpu_problem():
+        pytest.skip(why)
+    import cupy
+
+    return cupy
+
+
+@pytest.fixture(params=ROUNDING)
+def dtype(request):
+    return as_dtype(request.param)
+
+
+class Inputs:
+    """The same seeded arrays on the GPU in `dtype`, or on the CPU in float64."""
+
+    def __init__(self, xp, dtype):
+        self.xp = xp
+        self.dtype = dtype
+        self.wide = wide_dtype(dtype)
+        self.rng = np.random.default_rng(0)
+
+    def given(self, values):
+        on_cpu = self.xp is np and is_float(values.dtype)
+        return self.xp.asarray(values.astype(float) if on_cpu else values)
+
+    def normal(self, *shape, scale=1.0, dtype=None):
+        return self.given(np.asarray(scale * self.rng.standard_normal(shape), dtype or self.dtype))
+
+    def integers(self, stop, *shape):
+        return self.given(self.rng.integers(0, stop, shape))
+
+    def in_every_layout(self, rows, width, scale=1.0):
+        """Dense, starting at an odd address, with gaps between rows, and transposed."""
+        yield self.normal(rows, width, scale=scale)
+        yield self.normal(rows * width + 1, scale=scale)[1:].reshape(rows, width)
+        yield self.normal(rows, width + 8, scale=scale)[:, :width]
+        yield self.normal(width, rows, scale=scale).T
+
+
+@pytest.fixture
+def agree(cupy, dtype):
+    def check(program, roundings=None):
+        """`program(kernels, inputs)` yields arrays.
+
+        Each element must be its exact value, rounded once. If a result is made from values that
+        were rounded on the way, say in how many steps: it may be off by as many roundings of the
+        array's largest element.
+        """
+        exact = list(program(types.SimpleNamespace(**DEFINITIONS), Inputs(np, dtype)))
+        tuned = list(program(cuda, Inputs(cupy, dtype)))
+        assert exact
+        for number, (found, wanted) in enumerate(zip(tuned, exact, strict=True)):
+            found, wanted = found.get(), np.asarray(wanted)
+            assert np.isfinite(wanted).all()
+            if not is_float(found.dtype):
+                np.testing.assert_array_equal(found, wanted, strict=True)
+                continue
+            of_sums = ROUNDING[wide_dtype(dtype).name]
+            on_the_way = roundings * ROUNDING[dtype.name] if roundings else of_sums
+            np.testing.assert_allclose(
+                found.astype(float),
+                wanted,
+                rtol=ROUNDING[found.dtype.name] + of_sums,
+                atol=on_the_way * abs(wanted).max(initial=0) + 2.0**-24 * (dtype == np.float16),
+                err_msg=f"result {number}",
+                strict=True,
+            )
+
+    return check
+
+
+def test_every_twin_has_a_property():
+    assert {name for name, twin in vars(cuda).items() if inspect.isfunction(twin)} == COVERED
+
+
+@covers("gelu_and_slope", "gelu_backward", "swiglu_forward", "swiglu_backward")
+def test_activations(agree):
+    def program(kernels, inputs):
+        for rows, width in SHAPES:
+            for scale in 1, 100:
+                for x in inputs.in_every_layout(rows, width, scale):
+                    yield from kernels.gelu_and_slope(x, True)
+            y, no_slope = kernels.gelu_and_slope(x, False)
+            assert no_slope is None and y.dtype == x.dtype
+            yield y
+            g = inputs.normal(rows, width)
+            yield kernels.gelu_backward(g, inputs.normal(rows, width))
+            for scale in 1, 50:
+                pairs = inputs.normal(rows, width, 2, scale=scale)
+                yield kernels.swiglu_forward(pairs)
+                yield kernels.swiglu_backward(g, pairs)
+
+    agree(program)
+
+
+@covers("layer_norm_forward", "layer_norm_backward", "rms_norm_forward", "rms_norm_backward")
+def test_norms(agree):
+    def program(kernels, inputs):
+        for rows, width in SHAPES[:-1]:
+            gain, bias = inputs.normal(width), inputs.normal(width)
+            for x in inputs.in_every_layout(rows, width, scale=300):  # whose squares pass float16
+                yield from kernels.layer_norm_forward(x, gain, bias, 1e-5)
+                yield from kernels.rms_norm_forward(x, gain, 1e-5)
+            for g in inputs.in_every_layout(rows, width):
+                saved = inputs.normal(rows, width), inputs.normal(rows, 1, dtype=inputs.wide)
+                yield kernels.layer_norm_backward(g, gain, *saved)
+                yield kernels.rms_norm_backward(g, gain, *saved)
+        wide_gain = inputs.normal(8, dtype=inputs.wide)
+        y, _, _ = kernels.rms_norm_forward(inputs.normal(3, 8), wide_gain, 1e-5)
+        assert y.dtype == wide_gain.dtype
+        yield y
+
+    agree(program)
+
+
+@covers("add", "column_sums", "column_dots")
+def test_sums(agree):
+    def program(kernels, inputs):
+        for rows, width in [*SHAPES, (8, 3), (600, 24), (BAND + 3, 2)]:
+            for x in inputs.in_every_layout(rows, width):
+                yield kernels.add(x, inputs.normal(rows, width))
+                yield kernels.add(x, inputs.normal(width))
+                yield kernels.column_sums(x)
+                yield kernels.column_dots(x, inputs.normal(rows, width))
+        yield kernels.add(inputs.normal(), inputs.normal())
+
+    agree(program)
+
+
+@covers("product", "product_into", "linear_forward")
+@pytest.mark.parametrize("dtype", ["bfloat16", "float16"], indirect=True)
+def test_matmuls(agree):
+    def program(kernels, inputs):
+        for rows, inner, columns in (
+            (5, 16, 24),
+            (3, 700, 13),
+            (1, 9, 1),
+            (7, 1, 3),
+            (4, 0, 3),
+            (0, 2, 3),
+        ):
+            for a in inputs.in_every_layout(rows, inner):
+                for b in inputs.in_every_layout(inner, columns):
+                    yield kernels.product(a, b)
+                    yield kernels.linear_forward(a, b.T, None)
+            yield kernels.product(a[::-1], b[:, ::-1])
+            yield kernels.product(
+                inputs.normal(2, 1, rows, inner), inputs.normal(3, columns, inner).mT
+            )
+            yield kernels.product(inputs.normal(2, rows, inner), b)
+            out = inputs.normal(rows, columns)
+            kernels.product_into(out, a, b)
+            yield out
+
+    def with_bias(kernels, inputs):
+        for rows, width in SHAPES:
+            yield kernels.linear_forward(
+                inputs.normal(rows, 9), inputs.normal(width, 9), inputs.normal(width)
+            )
+
+    agree(program)
+    agree(with_bias, roundings=1)
+
+
+@covers("dropout_forward", "dropout_backward")
+def test_dropout_draws_the_cpus_masks(agree):
+    whole = slice(None)
+    shards = [
+        ((), ()),
+        ((3, 5, 16), (whole,) * 3),
+        ((3, 5, 16), (slice(1, 3), slice(2, 5), whole)),
+        ((4, 6, 13), (slice(1, 2), whole, slice(4, 11))),
+        ((16, 5), (whole, slice(2, 3))),
+        ((3, 4, 5, 24), (slice(1, 3), slice(1, 3), slice(2, 5), slice(8, 24))),
+        ((2**20, 2**20), (slice(2**20 - 3, 2**20), slice(8, 40))),
+        ((3, 5), (slice(3, 3), whole)),
+    ]
+
+    def program(kernels, inputs):
+        for (shape, part), p in zip(shards, [0.1, 0.75] * 4):
+            field = Field("key", shape, tuple(slice(0, n) for n in shape), start=7).part(part)
+            x = inputs.normal(*field.counters()[1])
+            y, keep = kernels.dropout_forward(x, DropoutMask(field, p))
+            yield from (y, keep, kernels.dropout_backward(x, keep, p))
+
+    agree(program)
+
+
+@covers("turn_pairs")
+def test_rotary_positions_however_large(agree):
+    def program(kernels, inputs):
+        for batch, seq, heads, slots, head_dim in (
+            (2, 5, 2, 4, 32),
+            (3, 7, 1, 3, 6),
+            (2, 3, 0, 3, 4),
+        ):
+            qkv = inputs.normal(batch, seq, heads, slots, head_dim)
+            frequencies = 1e4 ** -np.linspace(0, 1, head_dim // 2)
+            yield kernels.turn_pairs(qkv, inputs.integers(100_000, seq), frequencies)
+            yield kernels.turn_pairs(qkv, inputs.integers(50, batch, seq), -frequencies)
+
+    agree(program)
+
+
+@covers("row_maxima", "shifted_exponentials", "cross_entropy_backward")
+def test_the_loss(agree):
+    def program(kernels, inputs):
+        for tokens, vocab in [*SHAPES, (2, 5001), (3, 1)]:
+            for logits in inputs.in_every_layout(tokens, vocab, scale=30):
+                largest = inputs.normal(tokens, dtype=inputs.wide)
+                if vocab:
+                    largest = kernels.row_maxima(logits)
+                yield largest
+                yield from kernels.shifted_exponentials(logits, largest)
+            for exps in inputs.in_every_layout(tokens, vocab):
+                g, total = inputs.normal(2, tokens, dtype=inputs.wide)
+                targets = inputs.integers(max(1, vocab), tokens), inputs.integers(2, tokens) == 1
+                yield kernels.cross_entropy_backward(g, exps, 1 + abs(total), *targets)
+
+    agree(program)
+
+
+@covers("scatter_add")
+def test_the_embeddings_gradient(agree):
+    def program(kernels, inputs):
+        for tokens, width in SHAPES:
+            for values, length in zip(inputs.in_every_layout(tokens, width), [1, 4, 0, 90]):
+                wanted = (inputs.integers(4, tokens) > 0) & (length > 0)
+                rows = inputs.integers(max(1, length), tokens)
+                yield kernels.scatter_add(values, rows, wanted, length)
+
+    agree(program)
+
+
+@covers("adamw_update", "sgd_update", "sum_of_squares")
+def test_the_optimizers(agree):
+    adam = {"betas": (0.8, 0.999), "eps": 1e-3}
+
+    def program(kernels, inputs):
+        gradients = [inputs.normal(20_000, scale=300)]
+        for (rows, width), step in zip(SHAPES, [1, 2, 9999, 1, 1]):
+            for grad, decay in zip(inputs.in_every_layout(rows, width), [0, 0.1] * 2):
+                weight, m, v = (inputs.normal(rows, width, dtype=inputs.wide) for _ in range(3))
+                v *= v
+                rounded = inputs.normal(rows, width) if decay else None
+                options = {"lr": 0.3, "decay": decay, "grad_factor": 0.7, "rounded": rounded}
+                kernels.adamw_update(weight, grad, m, v, **adam, step=step, **options)
+                yield from (x.copy() for x in (weight, m, v, rounded) if x is not None)
+                kernels.sgd_update(weight, grad, m if decay else None, momentum=0.9, **options)
+                yield from (x.copy() for x in (weight, m, rounded) if x is not None)
+                gradients.append(grad)
+        yield kernels.sum_of_squares(*gradients)
+        yield kernels.sum_of_squares(*gradients[1:])
+        yield kernels.sum_of_squares(gradients[-1])
+
+    agree(program)
+
+
+@covers("largest_first", "sum_of_rows", "dots_with_rows")
+def test_routing(agree):
+    def program(kernels, inputs):
+        for tokens, experts, k in (300, 8, 2), (5, 3, 3), (8, 64, 6), (0, 4, 1):
+            with_ties = inputs.rng.integers(0, 5, (2, tokens, experts)).astype(inputs.wide)
+            yield kernels.largest_first(inputs.given(with_ties), k)
+        yield kernels.largest_first(inputs.given(np.array([np.nan, 1, np.nan, 2], inputs.wide)), 3)
+        for rows, width in SHAPES:
+            for x, k in zip(inputs.in_every_layout(9, width), [1, 2, 3, 1]):
+                places = inputs.integers(9, rows, k)
+                yield kernels.sum_of_rows(x, places, None)
+                yield kernels.sum_of_rows(x, places, inputs.normal(rows, k))
+                yield kernels.dots_with_rows(inputs.normal(rows, width), x, places)
+
+    agree(program)
+
+
+# The sizes of (batch, seq, kv_heads, group, head_dim), and how the keys and the mask differ.
+ATTENTIONS = {
+    "heads": ((2, 16, 3, 1, 8), {}),
+    "odd sizes": ((2, 13, 2, 3, 5), {}),
+    "one sequence": ((1, 9, 2, 1, 8), {}),
+    "chunks": ((1, CHUNK + 21, 1, 2, 8), {}),
+    "chunks in a window": ((1, CHUNK + 21, 1, 2, 8), {"window": 11}),
+    "documents": ((2, 40, 2, 2, 8), {"documents": True, "window": 30}),
+    "later queries": ((2, 9, 1, 2, 8), {"offset": 20, "keys": 29}),
+    "queries that see no key": ((2, 12, 1, 2, 8), {"offset": 3, "keys": 5, "window": 4}),
+    "nothing to see": ((2, 3, 1, 2, 8), {"offset": 30, "keys": 5, "window": 4}),
+    "no heads": ((2, 5, 0, 2, 8), {}),
+    "no sequences": ((0, 5, 2, 2, 8), {}),
+}
+
+
+@covers("attention", "attention_backward")
+@pytest.mark.parametrize("drop", [0, 0.3])
+@pytest.mark.parametrize("backward", ["kept", "recomputed", "of a block"])
+def test_attention(agree, drop, backward):
+    def program(kernels, inputs):
+        for (batch, seq, heads, group, head_dim), unusual in ATTENTIONS.values():
+            keys = unusual.get("keys", seq)
+            qkv = inputs.normal(batch, max(seq, keys), heads, group + 2, head_dim)
+            q, k, v = split_qkv(qkv)
+            q, k, v = q[..., :seq, :], k[..., :keys, :], v[..., :keys, :]
+            positions = inputs.integers(25, batch, seq) if "documents" in unusual else None
+            mask = CausalMask(unusual.get("offset", 0), unusual.get("window"), positions)
+            shape = (batch + 2, heads + 1, group, keys, seq)  # of which this is not the first shard
+            shard = tuple(map(slice, (2, 1, 0, 0, 0), shape))
+            dropout = DropoutMask(Field("key", shape, shard, start=9), drop) if drop else None
+
+            kept = [] if backward == "kept" else None
+            out, log_sum_exp = kernels.attention(q, k, v, mask, dropout, kept)
+            sees_nothing = log_sum_exp < NO_KEYS / 2
+            yield from (out, sees_nothing, inputs.xp.where(sees_nothing, 0, log_sum_exp))
+
+            totals = None
+            if backward == "of a block":
+                expected = inputs.normal(*q.shape[:-1], dtype=inputs.wide)
+                totals = Totals(inputs.xp.logaddexp(log_sum_exp, 1), expected)
+            gradients = tuple(inputs.normal(*x.shape) for x in (q, k, v))
+            g = inputs.normal(*q.shape)
+            kernels.attention_backward(g, q, k, v, mask, dropout, kept, gradients, totals)
+            yield from gradients
+
+    agree(program, roundings=3)  # of the probabilities, their gradient, and that of the scores
+
+
+@covers()
+def test_attention_keeps_large_scores_exact_as_it_decodes(agree):
+    def program(kernels, inputs):
+        for group, queries in (1, 1), (3, 1), (2, 10):
+            q = inputs.rng.integers(-3, 4, (2, group, queries, 4))
+            cache = inputs.rng.integers(-3, 4, (2, 2, 50, 4))
+            q[..., 0], cache[:, 0, :, 0] = 512, 3  # scores near 768, which 16 bits would blur
+            q, cache = (inputs.given(x.astype(inputs.dtype)) for x in (q, cache))
+            k, v = cache[:, :1, : 30 + queries], cache[:, 1:, : 30 + queries]
+            positions = inputs.rng.integers(0, 40, queries)
+            yield from kernels.attention(q, k, v, CausalMask(30, 20, positions))
+
+    agree(program, roundings=1)
+
+
+@covers()
+def test_a_matmul_that_is_too_long_for_cublas_is_refused(cupy):
+    row = cupy.cuda.UnownedMemory(cupy.ones(8).data.ptr, 2**32, None)  # which is never read
+    a = cupy.ndarray((1, 2**31), np.float16, cupy.cuda.MemoryPointer(row, 0))
+    with pytest.raises(Ref3dError, match="use more micro-batches"):
+        multiply(a, a.T, cupy.empty((1, 1), np.float16))
+
+
+@pytest.mark.large_gpu
+def test_kernels_reach_past_two_to_the_31_elements(cupy):
+    """Rows are independent, so the last of a huge array must give what they give alone."""
+    rows, width = 2**21 + 8, 1024
+    x = cupy.ones((rows, width), np.float16)
+    x[-8:] = last = cupy.asarray(np.random.default_rng(0).standard_normal((8, width)), np.float16)
+    ones = cupy.ones(width, np.float16)
+
+    def dropped(x):
+        field = Field("key", (rows, width), (slice(rows - len(x), rows), slice(0, width)))
+        return cuda.dropout_forward(x, DropoutMask(field, 0.5))[0]
+
+    def loss(x):
+        exps, total = cuda.shifted_exponentials(x, cuda.row_maxima(x))
+        targets = cupy.ones(len(x), int), cupy.ones(len(x), bool)
+        return cuda.cross_entropy_backward(cupy.ones_like(total), exps, total, *targets)
+
+    def attended(x):
+        q, k, v = split_qkv(x.reshape(len(x) // 8, 8, 4, 4, 64))
+        return cuda.attention(q, k, v, CausalMask())[0].transpose(0, 3, 1, 2, 4).reshape(len(x), -1)
+
+    def rotated(x):
+        qkv = x.reshape(len(x) // 8, 8, 4, 4, 64)
+        return cuda.turn_pairs(qkv, cupy.arange(8), np.ones(32)).reshape(x.shape)
+
+    for function in [
+        dropped,
+        loss,
+        attended,
+        rotated,
+        lambda x: cuda.add(x, ones),
+        lambda x: cuda.gelu_and_slope(x, False)[0],
+        lambda x: cuda.swiglu_forward(x.reshape(len(x), -1, 2)),
+        lambda x: cuda.layer_norm_forward(x, ones, ones, 1e-5)[0],
+        lambda x: cuda.layer_norm_backward(x, ones, x, x[:, :1]),
+        lambda x: cuda.sum_of_rows(x, cupy.arange(len(x))[:, None], None),
+        lambda x: cuda.product(x, cupy.eye(width, dtype=np.float16)),
+    ]:
+        found, wanted = function(x)[-8:].get(), function(last).get()
+        np.testing.assert_allclose(found, wanted, rtol=2 * ROUNDING["float16"], atol=2.0**-14)
+
+    x[:-8] = 0
+    np.testing.assert_allclose(cuda.column_sums(x).get(), last.get().sum(0, float), 2.0**-10, 1e-5)
+    np.testing.assert_allclose(
+        cuda.sum_of_squares(x).get(), np.square(last.get(), dtype=float).sum(), 1e-5
+    )
