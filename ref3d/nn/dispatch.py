@@ -21,6 +21,7 @@ from typing import Any
 import numpy as np
 
 from ref3d.arrays import Array, common_dtype, namespace
+from ref3d.comm.communicator import Communicator
 from ref3d.kernels import replaceable
 from ref3d.sharding.placements import consecutive
 from ref3d.tensor import ParallelTensor
@@ -36,10 +37,14 @@ def through_experts(
     down: ParallelTensor,
     *,
     axis: str,
+    comm: Communicator,
     experts_of_ranks: Sequence[int],
     activation: Callable[[Any], Any],
 ) -> ParallelTensor:
-    """x is [batch seq width], and `chosen` and `weights` are [batch seq k]."""
+    """x is [batch seq width], and `chosen` and `weights` are [batch seq k].
+
+    `comm` has the ranks on `axis`, as `mesh.group(axis)` has. It keeps counts on the host.
+    """
     group = mesh.group(axis)
     batch, seq, width = x.shape
     k = chosen.shape[-1]
@@ -50,8 +55,7 @@ def through_experts(
     by_expert = _sorting_order(expert_of_copy)
     counts = np.bincount(expert_of_copy, minlength=sum(experts_of_ranks))
     leaving = [counts[experts] for experts in consecutive(experts_of_ranks)]
-    announced: Any = np.stack(group.all_to_all(leaving))
-    arriving = list(announced.to_dense())  # [ranks][own experts]
+    arriving = comm.all_to_all(leaving)  # [ranks][own experts]
 
     copies = permute(x.reshape(batch * seq, width), order=by_expert, k=k)
     rows = _exchange(group, copies, leaving)  # dispatch

@@ -166,6 +166,7 @@ class MoE(Module):
             self.up,
             self.down,
             axis=self.expert_axis,
+            comm=x.mesh.group(self.expert_axis),
             experts_of_ranks=self.up.sharding.pieces_along(0),
             activation=self.activation,
         )

@@ -8,6 +8,7 @@ from dataclasses import replace
 
 import numpy as np
 import pytest
+from gpu_places import most_on_nccl, where
 from hypothesis import given
 from hypothesis import strategies as st
 from local_matmuls import MATMULS, halo
@@ -28,14 +29,9 @@ pytestmark = pytest.mark.slow
 DROPPING = replace(TINY, dropout=0.2)
 
 
-def where(gpus, ranks):
-    """NCCL if there is a GPU for each rank, and else shared GPUs."""
-    return {"backend": "nccl" if ranks <= gpus else "shm", "device": "cuda"}
-
-
 def test_nccl_conforms(gpus):
-    most = 3 if sys.modules["cupy"].__version__ == "stand-in" else min(gpus, 8)
-    assert_backend_conforms("nccl", world_sizes=sorted({1, min(gpus, 2), most}))
+    most = 3 if sys.modules["cupy"].__version__ == "stand-in" else most_on_nccl(gpus)
+    assert_backend_conforms("nccl", world_sizes=sorted({1, min(most, 2), most}))
 
 
 def test_staging_through_the_host_conforms(gpus):
@@ -50,7 +46,7 @@ def test_every_schedule_in_3d_equals_the_dense_run_on_the_cpu(gpus, index, sched
 
 def test_any_layout_equals_the_dense_run_on_the_cpu(gpus):
     @examples(8)
-    @given(gpt_runs(min(gpus, 8)), st.integers(1, 9))
+    @given(gpt_runs(most_on_nccl(gpus)), st.integers(1, 9))
     def on_nccl(run, rows):
         check_gpt(*run, rows, optimizer=SGD(0.5, 0.9), backend="nccl")
 
@@ -105,7 +101,7 @@ def test_local_maps_collectives_run_on_the_device(gpus):
 @pytest.mark.parametrize("dtype", ["float32", "bfloat16", "float16"])
 def test_the_command_needs_only_another_backend(gpus, dtype):
     command = "-m ref3d train --layers 2 --width 16 --seq-len 16 --batch-size 256 --steps 3"
-    command += f" --sample 2 --json --dtype {dtype} --tp {min(gpus, 2)}"
+    command += f" --sample 2 --json --dtype {dtype} --tp {min(most_on_nccl(gpus), 2)}"
     runs = [python(*command.split(), "--backend", backend) for backend in ("shm", "nccl")]
     assert runs[1].returncode == 0, runs[1].stderr
     on_cpu, on_gpu = (json.loads(run.stdout)["val_loss"] for run in runs)
@@ -122,7 +118,7 @@ def test_a_script_moves_by_the_environment_alone_and_numpy_goes_in_and_out(gpus,
         )
 
     monkeypatch.setenv("REF3D_BACKEND", "nccl")
-    assert ref3d.launch(program, min(gpus, 2))[0] == ("cupy", np.ndarray, np.ndarray)
+    assert ref3d.launch(program, min(most_on_nccl(gpus), 2))[0] == ("cupy", np.ndarray, np.ndarray)
 
 
 def test_a_stray_token_is_reported_when_a_result_is_next_read(gpus):
@@ -155,7 +151,7 @@ def counts_of_a_step(config, layout, rows):
 def test_the_host_waits_for_the_gpu_at_one_point_and_nccls_collectives_are_used(standin):
     layout = Layout(tp=2, pp=2, dp=2, zero=2, sequence_parallel=True)
     for counts in counts_of_a_step(replace(DROPPING, heads=4, seq_len=4), layout, rows=4):
-        assert counts["sync"] == 2  # the loss and the norm; straight after, the checks of the ids
+        assert counts["sync"] == 1  # for the loss, the norm and the checks of the ids together
         assert min(counts[call] for call in ("allReduce", "allGather", "reduceScatter", "send")) > 0
 
 

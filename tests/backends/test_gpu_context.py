@@ -4,6 +4,7 @@ from dataclasses import replace
 
 import numpy as np
 import pytest
+from gpu_places import where
 from support import TINY, check_gpt, rough_gpt, saved_model, token_batches
 
 import ref3d
@@ -15,11 +16,6 @@ pytestmark = pytest.mark.slow
 
 GPT2 = replace(TINY, layers=2, seq_len=9, dropout=0.2, document_end=0)
 LLAMA = replace(GPT2, family="llama", window=4, qk_norm=True, attention_scale=0.4)
-
-
-def where(gpus, ranks):
-    """NCCL if there is a GPU for each rank, and else shared GPUs."""
-    return {"backend": "nccl" if ranks <= gpus else "shm", "device": "cuda"}
 
 
 @pytest.mark.parametrize(

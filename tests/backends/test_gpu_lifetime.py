@@ -6,6 +6,7 @@ import time
 
 import numpy as np
 import pytest
+from gpu_places import where
 
 import ref3d
 from ref3d import DeadlockError, RankError
@@ -15,8 +16,7 @@ pytestmark = pytest.mark.slow
 
 
 def on_two_ranks(program, gpus, args=()):
-    backend = "nccl" if gpus >= 2 else "shm"
-    return ref3d.launch(program, 2, args=args, backend=backend, device="cuda", timeout=60)
+    return ref3d.launch(program, 2, args=args, timeout=60, **where(gpus, 2))
 
 
 def test_a_rank_that_returns_early_is_named(gpus):

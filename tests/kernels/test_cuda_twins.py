@@ -293,16 +293,23 @@ def test_the_optimizers(agree):
         yield kernels.sum_of_squares(*gradients)
         yield kernels.sum_of_squares(*gradients[1:])
         yield kernels.sum_of_squares(gradients[-1])
+        yield kernels.sum_of_squares(
+            gradients[0], inputs.normal(9, dtype=inputs.wide), gradients[0]
+        )
 
     agree(program)
 
 
-@covers("largest_first", "sum_of_rows", "dots_with_rows")
+@covers("largest_first", "chosen_columns", "chosen_columns_backward")
+@covers("sum_of_rows", "dots_with_rows")
 def test_routing(agree):
     def program(kernels, inputs):
         for tokens, experts, k in (300, 8, 2), (5, 3, 3), (8, 64, 6), (0, 4, 1):
             with_ties = inputs.rng.integers(0, 5, (2, tokens, experts)).astype(inputs.wide)
-            yield kernels.largest_first(inputs.given(with_ties), k)
+            chosen = kernels.largest_first(inputs.given(with_ties), k)
+            yield chosen
+            yield kernels.chosen_columns(inputs.normal(2, tokens, experts), chosen)
+            yield kernels.chosen_columns_backward(inputs.normal(2, tokens, k), chosen, experts)
         yield kernels.largest_first(inputs.given(np.array([np.nan, 1, np.nan, 2], inputs.wide)), 3)
         for rows, width in SHAPES:
             for x, k in zip(inputs.in_every_layout(9, width), [1, 2, 3, 1]):

@@ -31,6 +31,8 @@ from ref3d.kernels.cuda.optimizers import adamw_update as adamw_update
 from ref3d.kernels.cuda.optimizers import sgd_update as sgd_update
 from ref3d.kernels.cuda.optimizers import sum_of_squares as sum_of_squares
 from ref3d.kernels.cuda.rotary import turn_pairs as turn_pairs
+from ref3d.kernels.cuda.routing import chosen_columns as chosen_columns
+from ref3d.kernels.cuda.routing import chosen_columns_backward as chosen_columns_backward
 from ref3d.kernels.cuda.routing import dots_with_rows as dots_with_rows
 from ref3d.kernels.cuda.routing import largest_first as largest_first
 from ref3d.kernels.cuda.routing import sum_of_rows as sum_of_rows

@@ -4,7 +4,7 @@ import math
 
 import numpy as np
 
-from ref3d.arrays import Array, namespace
+from ref3d.arrays import Array, namespace, wide_dtype
 from ref3d.kernels.cuda.kernel import BLOCK, PerElement, PerRow, ceil_div, dense
 
 _adamw = PerElement(
@@ -82,12 +82,20 @@ def sgd_update(
 
 PIECE = 8192  # elements for one block, which are few enough to be summed in float32
 
+# One launch takes all of the arrays, from a table of their addresses, sizes and first blocks.
 _squares = PerRow(
     "sum_of_squares",
-    "x size sums first",
+    "first_array count table sums",
     """
-    x += row * PIECE;
-    const index_t length = min(size - row * PIECE, index_t(PIECE));
+    index_t low = 0, high = count;
+    while (high - low > 1) {
+      const index_t middle = (low + high) / 2;
+      if (table[3 * middle + 2] <= row) low = middle; else high = middle;
+    }
+    const index_t start = (row - table[3 * low + 2]) * PIECE;
+    const auto x = (decltype(first_array))table[3 * low] + start;
+    const index_t length = min(table[3 * low + 1] - start, index_t(PIECE));
+
     real total = 0;
     #pragma unroll 4
     COLUMNS(c, length) {
@@ -95,19 +103,28 @@ _squares = PerRow(
       total += sum(own * own);
     }
     total = team_sum(total);
-    if (leads_team()) sums[first + row] = __double_as_longlong(total);
+    if (leads_team()) sums[row] = total;
     """,
     team=BLOCK,
 )
 
 
 def sum_of_squares(*arrays: Array) -> Array:
-    """Every piece of every array writes its sum into one list, which is added up at the end."""
-    pieces = [ceil_div(x.size, PIECE) for x in arrays]
-    # They are float64, but such an array would make the whole kernel compute in float64.
-    sums = namespace(arrays[0]).empty(sum(pieces), np.int64)
-    first = 0
-    for x, count in zip(arrays, pieces):
-        _squares(count, dense(x), x.size, sums, first, pitch=PIECE, PIECE=PIECE)
-        first += count
-    return sums.view(np.float64).sum()
+    by_dtype: dict[np.dtype, list[Array]] = {}
+    for x in arrays:
+        by_dtype.setdefault(x.dtype, []).append(dense(x))
+    return sum(map(_sum_of_squares_of_one_dtype, by_dtype.values()))
+
+
+def _sum_of_squares_of_one_dtype(arrays: list[Array]) -> Array:
+    xp = namespace(arrays[0])
+    table = []
+    blocks = 0
+    for x in arrays:
+        table.append((x.data.ptr, x.size, blocks))
+        blocks += ceil_div(x.size, PIECE)
+    sums = xp.empty(blocks, wide_dtype(arrays[0].dtype))
+    is_aligned = all(address % 16 == 0 for address, _, _ in table)
+    arguments = arrays[0], len(table), xp.asarray(np.array(table, np.int64)), sums
+    _squares(blocks, *arguments, pitch=PIECE if is_aligned else 1, PIECE=PIECE)
+    return sums.sum(dtype=np.float64)

@@ -1,11 +1,9 @@
-"""The twins of a mixture's choice of experts and its moves of rows, in `nn/routing.py` and
-`nn/dispatch.py`.
-"""
+"""The twins of a mixture's choices, in `nn/routing.py`, and of its moves, in `nn/dispatch.py`."""
 
 import numpy as np
 
 from ref3d.arrays import Array, namespace
-from ref3d.kernels.cuda.kernel import PerElement, PerRow, dense, result_dtype
+from ref3d.kernels.cuda.kernel import PerElement, PerRow, dense, empty_like, result_dtype
 
 # A thread takes a token. Experts are few, so it simply looks through them once for each place.
 _largest_first = PerElement(
@@ -35,6 +33,38 @@ def largest_first(scores: Array, count: int) -> Array:
     chosen = namespace(scores).empty((*scores.shape[:-1], count), np.int64)
     _largest_first(chosen.size // count, dense(scores), scores.shape[-1], int(count), chosen, run=1)
     return chosen
+
+
+_chosen_columns = PerElement(
+    "chosen_columns",
+    "x chosen experts count out",
+    "out[i] = x[i / count * experts + chosen[i]];",
+)
+
+_chosen_columns_backward = PerElement(
+    "chosen_columns_backward",
+    "g chosen experts count grad",
+    """
+    const index_t first = i / experts * count;
+    real total = 0;
+    for (index_t at = first; at < first + count; at++) {
+      if (chosen[at] == i % experts) total += widened(g[at]);
+    }
+    grad[i] = total;
+    """,
+)
+
+
+def chosen_columns(x: Array, chosen: Array) -> Array:
+    out = empty_like(chosen, x.dtype)
+    _chosen_columns(out.size, dense(x), dense(chosen), x.shape[-1], chosen.shape[-1], out, run=1)
+    return out
+
+
+def chosen_columns_backward(g: Array, chosen: Array, experts: int) -> Array:
+    grad = namespace(g).empty((*g.shape[:-1], experts), g.dtype)
+    _chosen_columns_backward(grad.size, dense(g), dense(chosen), experts, g.shape[-1], grad, run=1)
+    return grad
 
 
 _sum_of_rows = PerElement(
