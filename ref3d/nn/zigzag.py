@@ -12,14 +12,14 @@ and pair the first piece with the last, the second with the last but one, and so
 A rank gets as many tokens as it had, so the sharding stays, and no length has to divide evenly.
 """
 
+import itertools
 from typing import NamedTuple
 
-import numpy as np
-
 from ref3d.arrays import Array, namespace
+from ref3d.sharding.placements import consecutive
 from ref3d.sharding.rules import Rule
 from ref3d.tensor import ParallelTensor
-from ref3d.tensor.op import Context, Op
+from ref3d.tensor.op import Context, Op, takes_16_bits
 
 
 class Piece(NamedTuple):
@@ -67,9 +67,10 @@ def _rule(ndim: int) -> Rule:
     return Rule(f"{dims} -> {dims}", combined="seq")
 
 
+@takes_16_bits
 @Op
 def zigzag(x: Array, *, undo: bool, sent_as: str, ctx: Context) -> Array:
-    """Kernels get 16-bit values widened to 32 bits, so `sent_as` says what to narrow them to."""
+    """A kernel may get 16-bit values widened, so `sent_as` says what to narrow them to."""
     return _reorder(x, undo, sent_as, ctx)
 
 
@@ -81,20 +82,30 @@ def _(g: Array, undo: bool, sent_as: str, ctx: Context) -> Array:
 def _reorder(x: Array, undo: bool, sent_as: str, ctx: Context) -> Array:
     xp = namespace(x)
     shards = token_shards("x", ctx)
-    # Which tokens each rank holds, in either order. On a rank they always ascend.
-    tokens = np.arange(ctx.shape("x")[1])
-    in_order = [tokens[shard] for shard in shards]
-    in_zigzag = [np.r_[tokens[a.tokens], tokens[b.tokens]] for a, b in zigzag_pieces(shards)]
+    # The pieces that each rank holds, in either order. On a rank their tokens always ascend.
+    in_order = [[Piece(shard, slice(0, shard.stop - shard.start))] for shard in shards]
+    in_zigzag = [list(pieces) for pieces in zigzag_pieces(shards)]
     before, after = (in_zigzag, in_order) if undo else (in_order, in_zigzag)
 
-    def places(own: np.ndarray, others: np.ndarray) -> Array:
-        """The indices into `own` of the tokens that are also in `others`."""
-        return xp.asarray(np.flatnonzero(np.isin(own, others)))
-
     rank = ctx.comm.rank
-    leaving = [x[:, places(before[rank], wanted)].astype(sent_as, copy=False) for wanted in after]
-    arrived = ctx.comm.all_to_all(leaving)
+    leaving = [
+        xp.concatenate([x[:, place] for place in _shared(before[rank], wanted)], axis=1)
+        for wanted in after
+    ]
+    arrived = ctx.comm.all_to_all([part.astype(sent_as, copy=False) for part in leaving])
     out = xp.empty(x.shape, x.dtype)
     for held, part in zip(before, arrived):
-        out[:, places(after[rank], held)] = part.astype(x.dtype, copy=False)
+        places = _shared(after[rank], held)
+        for place, span in zip(places, consecutive(each.stop - each.start for each in places)):
+            out[:, place] = part[:, span].astype(x.dtype, copy=False)
     return out
+
+
+def _shared(own: list[Piece], others: list[Piece]) -> list[slice]:
+    """Where a rank holds those of its tokens that are also in `others`."""
+    places = []
+    for piece, other in itertools.product(own, others):
+        start = max(piece.tokens.start, other.tokens.start)
+        stop = min(piece.tokens.stop, other.tokens.stop)
+        places.append(piece.locate(slice(start, stop)) if start < stop else slice(0, 0))
+    return places
