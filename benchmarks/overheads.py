@@ -1,4 +1,4 @@
-"""Starting ranks, and the cost of one small op, beside PyTorch's."""
+"""Starting ranks, and the cost of one small op, beside PyTorch's. Then a tiny run on many ranks."""
 
 import subprocess
 import sys
@@ -25,6 +25,9 @@ def rank(index, store):
 if __name__ == "__main__":
     mp.spawn(rank, (sys.argv[0] + ".store",), 8)
 """
+
+TINY_RUN = "train --steps 4 --layers 5 --width 30 --heads 3 --seq-len 16 --backend shm"
+LAYOUTS = "--tp 1", "--dp 15", "--tp 3 --pp 5", "--tp 5 --dp 3", "--tp 15"
 
 
 def time_program(text):
@@ -55,6 +58,19 @@ def race_ops(comm, store):
     return times[:, 0] - times[:, 1], times[:, 2] - times[:, 3]
 
 
+def time_tiny_run(layout):
+    """The whole command, with its validation and its sample."""
+    command = [sys.executable, "-m", "ref3d", *TINY_RUN.split(), *layout.split()]
+    return seconds_of(partial(subprocess.run, command, check=True, capture_output=True))
+
+
+def tiny_runs():
+    header("Four steps of a tiny model", "Layout", "Seconds", "Target")
+    rounds = [[time_tiny_run(layout) for layout in LAYOUTS] for _ in range(3)]
+    for layout, seconds in zip(LAYOUTS, np.transpose(rounds)):
+        row(f"`{layout}`", *verdict(seconds, at_most=15))
+
+
 def run():
     header("Overheads", "Measure", "ref3d", "PyTorch", "PyTorch's over ours", "Target")
     ours, peer = np.array([[time_program(text) for text in (OURS, PEER)] for _ in range(4)])[1:].T
@@ -62,3 +78,5 @@ def run():
     with tempfile.TemporaryDirectory() as folder:
         ours, peer = launch(race_ops, 2, f"{folder}/store")
     row("An 8×8 matmul, µs", spread(ours, ".1f"), spread(peer, ".1f"), *verdict(peer / ours, 1))
+
+    tiny_runs()

@@ -11,8 +11,9 @@ from typing import Any
 import numpy as np
 
 from ref3d import limits
-from ref3d.arrays import as_dtype, widen
+from ref3d.arrays import as_dtype, is_half, widen
 from ref3d.backends.launch import launch
+from ref3d.backends.threads import solo
 from ref3d.comm.communicator import Communicator
 from ref3d.errors import UsageError
 from ref3d.models import GPT, GPTConfig
@@ -26,7 +27,7 @@ from ref3d.training.layout import Layout
 from ref3d.training.memory import check_fits, check_memory
 from ref3d.training.metrics import MetricsFile
 from ref3d.training.model import Layers, Model
-from ref3d.training.optimizers import Optimizer
+from ref3d.training.optimizers import SGD, Optimizer
 from ref3d.training.stopping import StopRequest
 from ref3d.training.text import Corpus
 from ref3d.training.trainer import Stats, StepResult, Trainer
@@ -36,6 +37,11 @@ progress = logging.getLogger("ref3d.progress")  # each step's figures, as the re
 SAMPLE_TEMPERATURE = 0.8
 VALIDATION_TOKENS = 2**17
 VALIDATION_WORK = 2 * 10**11  # parameters × tokens, so that a large model is scored on fewer
+
+# When validation and sampling use a whole copy of the model on each rank; see `_whole_copy`.
+MOST_RANKS_WITHOUT_COPIES = 8
+MOST_COPIED_PARAMETERS = 2**20
+MOST_COPIED_ACTIVATIONS = 2**24  # the numbers that one layer makes of one validation batch
 
 
 @dataclass(frozen=True)
@@ -62,6 +68,11 @@ class Run:
     @property
     def trainer_options(self) -> dict[str, Any]:
         return {"optimizer": self.optimizer, "clip": self.clip, "seed": self.seed}
+
+    @property
+    def validation_batch_size(self) -> int:
+        """With no tape to hold, larger batches fit, and spend less of their time on messages."""
+        return 4 * self.batch_size
 
     def launch(self, fn: Callable[..., Any], *args: Any, trace: str | None = None) -> list[Any]:
         ranks = self.layout.world_size
@@ -140,7 +151,7 @@ def _train(comm: Communicator, run: Run, corpus: Corpus, outputs: Outputs) -> Ra
             stopped_by = outputs.stop.agreed(comm) if outputs.out else 0
             is_last = step == run.steps
             if not stopped_by and (is_last or step % outputs.eval_every == 0):
-                figures["val_loss"] = validate(trainer, corpus, run.batch_size)
+                figures["val_loss"] = validate(trainer, run, corpus)
                 _check_finite(figures, "val_loss")
 
         is_due = bool(stopped_by) or is_last or step % (outputs.save_every or run.steps) == 0
@@ -153,7 +164,7 @@ def _train(comm: Communicator, run: Run, corpus: Corpus, outputs: Outputs) -> Ra
             progress.info("step %d", step, extra={"metrics": figures})
         if stopped_by:
             return RankReport(trainer.stats(), "", saved, stopped_by)
-    return RankReport(trainer.stats(), sample(trainer, corpus, outputs.sample, run.seed), saved)
+    return RankReport(trainer.stats(), sample(trainer, run, corpus, outputs.sample), saved)
 
 
 def _about_experts(result: StepResult) -> dict[str, float]:
@@ -173,22 +184,59 @@ def _check_finite(figures: Mapping[str, Any], name: str) -> None:
         )
 
 
-def validate(trainer: Trainer, corpus: Corpus, batch_size: int) -> float:
-    parameters = sum(weight.numel() for weight in trainer.model.weights.values())
-    most = min(VALIDATION_TOKENS, VALIDATION_WORK // parameters)
-    # With no tape to hold, larger batches fit, and they spend less of their time on messages.
-    batches = list(corpus.validation_batches(4 * batch_size, most))
-    losses = [trainer.evaluate(inputs, targets) for inputs, targets in batches]
+def validate(trainer: Trainer, run: Run, corpus: Corpus) -> float:
+    most = min(VALIDATION_TOKENS, VALIDATION_WORK // _parameters(trainer))
+    batches = list(corpus.validation_batches(run.validation_batch_size, most))
+    if copy := _whole_copy(trainer, run):
+        comm = trainer.mesh.comm
+        own_losses = np.zeros(len(batches))
+        for index in range(comm.rank, len(batches), comm.size):
+            own_losses[index] = copy.evaluate(*batches[index])
+        losses = comm.all_reduce(own_losses)
+    else:
+        losses = [trainer.evaluate(inputs, targets) for inputs, targets in batches]
     return float(np.average(losses, weights=[len(inputs) for inputs, _ in batches]))
 
 
-def sample(trainer: Trainer, corpus: Corpus, count: int, seed: int) -> str:
-    """Carry on from the start of the validation text. Every rank draws the same tokens."""
+def sample(trainer: Trainer, run: Run, corpus: Corpus, count: int) -> str:
+    """Carry on from the start of the validation text. Only rank 0 is sure to get the text."""
+    if count == 0:
+        return ""
+    if copy := _whole_copy(trainer, run):
+        if trainer.mesh.comm.rank != 0:
+            return ""
+        trainer = copy
+
     inputs, _ = corpus.windows(np.array([corpus.split]))
     context = inputs[0].tolist()
-    sampler = Sampler(SAMPLE_TEMPERATURE, seed=seed)
+    sampler = Sampler(SAMPLE_TEMPERATURE, seed=run.seed)  # so all ranks draw the same tokens
     new: list[int] = []
     for position in range(count):
         logits = trainer.predict(np.array([(context + new)[-corpus.seq_len :]]))[0, -1]
         new.append(sampler.choose(widen(logits), 0, position))
-    return corpus.tokenizer.decode_after(context, new) if new else ""
+    return corpus.tokenizer.decode_after(context, new)
+
+
+def _whole_copy(trainer: Trainer, run: Run) -> Trainer | None:
+    """A small model on many ranks, gathered onto each of them. Any other model gives None.
+
+    Validating and sampling are hundreds of forward passes. Those of a small model are all Python
+    and messages, which more ranks multiply rather than share. With a copy, one rank does a pass.
+    """
+    config = run.config
+    per_token = 16 * config.width + config.heads * run.seq_len + config.vocab
+    activations = run.validation_batch_size * run.seq_len * per_token
+    is_small = (
+        _parameters(trainer) <= MOST_COPIED_PARAMETERS and activations <= MOST_COPIED_ACTIVATIONS
+    )
+    if not is_small or run.layout.world_size <= MOST_RANKS_WITHOUT_COPIES or run.device != "cpu":
+        return None
+    if is_half(as_dtype(config.dtype)):
+        return None  # one rank rounds otherwise than many, and in 16 bits by enough to show
+    copy = Trainer(solo(), run.make_layers, cross_entropy, optimizer=SGD())  # which has no state
+    copy.load_weights(trainer.dense_weights())
+    return copy
+
+
+def _parameters(trainer: Trainer) -> int:
+    return sum(weight.numel() for weight in trainer.model.weights.values())
