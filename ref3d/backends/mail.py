@@ -176,7 +176,7 @@ class MailTransport(Transport):
         received = statuses[rank].received
         reported = [peer for peer in wait.peers if peer in statuses]
         silent = [peer for peer in reported if statuses[peer].sent[rank] == received[peer]]
-        return Wait(wait.header, tuple(silent))
+        return wait._replace(peers=tuple(silent))
 
 
 def run_rank(job: Job, rank: int, mailbox: Mailbox, *, local_rank: int | None = None) -> list[Any]:

@@ -18,7 +18,7 @@ from typing import Any
 from ref3d.backends.nccl import Nccl
 from ref3d.comm.calls import Call
 from ref3d.comm.endpoint import Endpoint, Handle
-from ref3d.comm.transport import T, Task
+from ref3d.comm.transport import T, Tag, Task
 
 
 class NcclHandle(Handle[T]):
@@ -26,8 +26,10 @@ class NcclHandle(Handle[T]):
 
     endpoint: "NcclEndpoint"
 
-    def __init__(self, endpoint: "NcclEndpoint", call: Call, task: Task[T], arrays: Any) -> None:
-        super().__init__(endpoint, call, task)
+    def __init__(
+        self, endpoint: "NcclEndpoint", call: Call, tag: Tag, task: Task[T], arrays: Any
+    ) -> None:
+        super().__init__(endpoint, call, tag, task)
         self._arrays = arrays
         self._result_ready: Any = None  # a CUDA event
 
@@ -48,12 +50,12 @@ class NcclEndpoint(Endpoint):
     device: Nccl
     _group_may_grow = False
 
-    def start(self, call: Call, task: Task[T], arrays: Any) -> Handle[T]:
+    def start(self, call: Call, tag: Tag, task: Task[T], arrays: Any) -> Handle[T]:
         must_keep_order = call.is_collective and _may_use_gpu(call)
         if must_keep_order:
             self.start_group()  # the sends and receives that the program made before it
 
-        handle = NcclHandle(self, call, task, arrays)
+        handle = NcclHandle(self, call, tag, task, arrays)
         self.pending.append(handle)
         # The program's next call may be the receive that has to share a group with this send.
         self._group_may_grow = True

@@ -20,7 +20,7 @@ from dataclasses import dataclass
 from typing import Protocol, cast
 
 from ref3d.arrays import Array, namespace
-from ref3d.comm import direct
+from ref3d.comm import direct, relayed
 from ref3d.comm.direct import even_slices, reduce
 from ref3d.comm.link import Link
 from ref3d.comm.transport import Task
@@ -203,7 +203,7 @@ class Algorithm:
 
     def all_reduce(self, link: Link, x: Array, op: str, out: Array) -> Task[None]:
         if self.name == "direct":
-            yield from self._direct(link).all_reduce(link, x, op, out)
+            yield from self._direct(link, [x]).all_reduce(link, x, op, out)
             return
 
         yield from link.agree()
@@ -219,18 +219,20 @@ class Algorithm:
     def reduce_scatter(self, link: Link, pieces: list[Array], op: str, out: Array) -> Task[None]:
         if self.name == "ring":
             return ring_reduce_scatter(link, pieces, op, out)
-        return self._direct(link).reduce_scatter(link, pieces, op, out)
+        return self._direct(link, pieces).reduce_scatter(link, pieces, op, out)
 
     def all_gather(self, link: Link, pieces: list[Array]) -> Task[None]:
         if self.name == "ring":
             return ring_all_gather(link, pieces)
-        return self._direct(link).all_gather(link, pieces)
+        return self._direct(link, pieces).all_gather(link, pieces)
 
-    def _direct(self, link: Link) -> Collectives:
-        """The device's own collectives, if it has any and the arrays are there, or direct.py's."""
+    def _direct(self, link: Link, pieces: Sequence[Array]) -> Collectives:
+        """direct.py's collectives, unless the device has its own, or these pieces are tiny."""
         device = link.endpoint.device
         if self.native and device.has_collectives and link.call.on_device and link.size > 1:
             return cast(Collectives, device)
+        if link.has_hub and relayed.suits(link, sum(piece.nbytes for piece in pieces)):
+            return relayed
         return direct
 
 

@@ -12,6 +12,7 @@ import math
 import os
 import pickle
 import sys
+from collections.abc import Sequence
 from functools import lru_cache
 from types import FrameType
 from typing import Any, NamedTuple
@@ -55,6 +56,21 @@ class Call(NamedTuple):
             arguments.append(array)
         arguments += [f"{name}={value!r}" for name, value in self.options]
         return f"{self.name}({', '.join(arguments)}) on {self.group}"
+
+
+class Particulars(NamedTuple):
+    """What ranks learn from each other's matching calls. Each list is in rank order."""
+
+    shapes: list[Any]
+    owns: list[Any]
+
+    @staticmethod
+    def of(calls: Sequence[Call]) -> "Particulars":
+        return Particulars([call.shape for call in calls], [call.own for call in calls])
+
+    @staticmethod
+    def of_identical(call: Call, ranks: int) -> "Particulars":
+        return Particulars([call.shape] * ranks, [call.own] * ranks)
 
 
 # A training loop makes the same calls in every step, so nearly all headers come from the caches.

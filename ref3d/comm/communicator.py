@@ -30,7 +30,7 @@ from ref3d.comm.calls import Call, call_site
 from ref3d.comm.endpoint import CommStats, Endpoint, Handle
 from ref3d.comm.link import Link
 from ref3d.comm.tracing import traced
-from ref3d.comm.transport import T, Task
+from ref3d.comm.transport import T, Tag, Task
 from ref3d.errors import UsageError, UsageTypeError, whole_number
 from ref3d.sharding.placements import positive_dim
 
@@ -197,7 +197,8 @@ class Communicator:
 
     def _all_to_all(self, call: Call, pieces: list[Array]) -> list[Array]:
         shapes = tuple(piece.shape for piece in pieces)
-        link = self._link(call._replace(own=shapes))
+        own = operations.OwnPieces(shapes, nbytes=sum(piece.nbytes for piece in pieces))
+        link = self._link(call._replace(own=own))
         return self._start(link, operations.all_to_all(link, pieces), pieces).wait()
 
     def barrier(self) -> None:
@@ -271,8 +272,7 @@ class Communicator:
         """Every rank's small, hashable `own`, in the headers alone. `agreed` must match."""
         options = tuple(agreed.items())
         link = self._link(Call(name, self.name, call_site(), options, on_device=False, own=own))
-        calls = self._start(link, link.agree()).wait()
-        return [call.own for call in calls]
+        return self._start(link, link.agree()).wait().owns
 
     def isend_with_note(self, x: Array, dst: int, note: Any) -> Handle[None]:
         """`isend`, with any small value that can be pickled in its header."""
@@ -320,21 +320,24 @@ class Communicator:
         return call._replace(options=(*call.options, ("algorithm", self._algorithm)))
 
     def _link(self, call: Call, series: Any = COLLECTIVES) -> Link:
+        if self.size > 1:
+            self.endpoint.stats.calls[call.name, self.name] += 1
+        return Link(self.endpoint, self.members, self.rank, self._next_tag(series), call)
+
+    def _next_tag(self, series: Any) -> Tag:
         """The n-th call of a series here meets the n-th there, whatever happens in between."""
         number = TAGS_PER_CALL * self._calls_made[series]
         if series != COLLECTIVES:
             number += 1
         self._calls_made[series] += 1
-        if self.size > 1:
-            self.endpoint.stats.calls[call.name, self.name] += 1
-        return Link(self.endpoint, self.members, self.rank, (self._context, number), call)
+        return self._context, number
 
     def _start(self, link: Link, task: Task[T], x: Any = None, out: Array = None) -> Handle[T]:
         """Start a task that reads `x`, an array or a list of them, and writes to `out`."""
         recorder = self.endpoint.recorder
         if recorder:
             task = traced(recorder, link, task, x)
-        return self.endpoint.start(link.call, task, (x, out))
+        return self.endpoint.start(link.call, link.tag, task, (x, out))
 
 
 def run_collective(comm: Communicator, name: str, operation: Callable[[Link], Task[T]]) -> T:

@@ -39,7 +39,7 @@ def find_deadlock(
 
     if not stuck:
         return None
-    return _deadlock_error({rank: asleep[rank][0] for rank in stuck}, returned)
+    return _deadlock_error({rank: _wait_to_show(rank, asleep) for rank in stuck}, returned)
 
 
 def _may_wake(waits: list[Wait], silent: set[int]) -> bool:
@@ -82,8 +82,25 @@ def whereabouts(ranks: Collection[int], asleep: Mapping[int, list[Wait]]) -> str
     """A table of what each of these ranks is doing."""
     rows = {}
     for rank in ranks:
-        rows[rank] = _describe(asleep[rank][0]) if rank in asleep else "is still running"
+        if rank in asleep:
+            rows[rank] = _describe(_wait_to_show(rank, asleep))
+        else:
+            rows[rank] = "is still running"
     return rank_table(rows)
+
+
+def _wait_to_show(rank: int, asleep: Mapping[int, list[Wait]]) -> Wait:
+    """The call that `rank` waits in, and the ranks that hold it up.
+
+    In a large group, all wait for the hub (hub.py). If the hub has made the call too, it is not
+    at fault: those that it waits for are.
+    """
+    wait = asleep[rank][0]
+    if len(wait.peers) == 1 and decode(wait.header).is_collective:
+        for peers_wait in asleep.get(wait.peers[0], []):
+            if peers_wait.tag == wait.tag and peers_wait.peers and rank not in peers_wait.peers:
+                return wait._replace(peers=peers_wait.peers)
+    return wait
 
 
 def _describe(wait: Wait) -> str:

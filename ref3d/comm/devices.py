@@ -14,7 +14,7 @@ from typing import Any, Protocol
 import numpy as np
 
 from ref3d.arrays import Array
-from ref3d.comm.calls import Call
+from ref3d.comm.calls import Call, Particulars
 from ref3d.comm.transport import Task
 
 
@@ -25,7 +25,7 @@ class HostLink(Protocol):
     members: tuple[int, ...]
     rank: int
 
-    def agree(self) -> Task[list[Call]]: ...
+    def agree(self) -> Task[Particulars]: ...
 
     def exchange_on_host(
         self, sends: Mapping[int, Array], recvs: Mapping[int, Array]

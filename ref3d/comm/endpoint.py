@@ -21,7 +21,7 @@ from typing import Any, Generic
 
 from ref3d.comm.calls import Call, encode
 from ref3d.comm.devices import Device
-from ref3d.comm.transport import Request, T, Task, Transport, Wait
+from ref3d.comm.transport import Request, T, Tag, Task, Transport, Wait
 from ref3d.trace.recorder import Recorder
 
 
@@ -54,9 +54,10 @@ class CommStats:
 class Handle(Generic[T]):
     """A call that has started. Leave its arrays alone until `wait` has returned."""
 
-    def __init__(self, endpoint: "Endpoint", call: Call, task: Task[T]) -> None:
+    def __init__(self, endpoint: "Endpoint", call: Call, tag: Tag, task: Task[T]) -> None:
         self.endpoint = endpoint
         self.call = call
+        self.tag = tag
         self.finished = False
         self._task = task
         self._needs: list[Request] = []  # what the task has last yielded
@@ -112,9 +113,9 @@ class Endpoint:
         self.recorder: Recorder | None = None
         self.pending: list[Handle[Any]] = []  # the unfinished calls, oldest first
 
-    def start(self, call: Call, task: Task[T], arrays: Any) -> Handle[T]:
+    def start(self, call: Call, tag: Tag, task: Task[T], arrays: Any) -> Handle[T]:
         """Begin a call. `arrays` are those that it uses, for a GPU that uses them after it ends."""
-        handle = Handle(self, call, task)
+        handle = Handle(self, call, tag, task)
         self.pending.append(handle)
         self.progress()
         return handle
@@ -155,11 +156,11 @@ class Endpoint:
 
     def _waits(self, awaited: Handle[Any]) -> list[Wait]:
         """This rank's arrows in the wait-for graph of deadlock.py. An error quotes the first."""
-        calls: dict[tuple[int, ...], Call] = {}
+        handles: dict[tuple[int, ...], Handle[Any]] = {}
         for handle in (awaited, *self.pending):
             # Of calls that need the same peers, one is enough.
-            calls.setdefault(handle._awaited_peers(), handle.call)
-        waits = [Wait(encode(call), peers) for peers, call in calls.items()]
+            handles.setdefault(handle._awaited_peers(), handle)
+        waits = [Wait(encode(each.call), peers, each.tag) for peers, each in handles.items()]
 
         # A call that waits only for this rank, as one in an NCCL group does, explains the least.
         only_this_rank = (self.transport.rank,)

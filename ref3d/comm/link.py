@@ -3,6 +3,7 @@
     agree()                  check that all ranks have made the same call
     exchange(sends, recvs)   send some arrays, and fill some buffers
     swap_pieces(pieces)      give each rank its piece, and get one from each, without a copy
+    relay(parcel, sort)      pass a few bytes through the hub of a large group
 
 A collective's first message to each rank begins with the sender's header (calls.py). `agree` sends
 the header alone. `swap_pieces` sends it with the data, so a small all-reduce is checked without an
@@ -10,16 +11,20 @@ extra round:
 
     rank 0  -- [header 0 | data] -->  rank 1      each compares the header that arrives
     rank 0  <-- [header 1 | data] --  rank 1      with its own, and only then uses the data
+
+In a large group, the headers go to one rank instead, which compares them for all (hub.py).
 """
 
 from collections import Counter
 from collections.abc import Mapping, Sequence
 from functools import lru_cache
+from typing import Any
 
 import numpy as np
 
 from ref3d.arrays import Array, namespace
-from ref3d.comm.calls import Call, decode, encode, header_of
+from ref3d.comm import hub
+from ref3d.comm.calls import Call, Particulars, decode, encode, header_of
 from ref3d.comm.endpoint import Endpoint
 from ref3d.comm.mismatch import check_match
 from ref3d.comm.transport import Request, Tag, Task
@@ -39,24 +44,31 @@ class Link:
         self.rank = rank
         self.size = len(members)
         self.others = _others(rank, self.size)
+        self.has_hub = self.size > hub.MOST_RANKS_WITHOUT_HUB
         self.tag = tag
         self.call = call
         self.traced_bytes: Counter[int] | None = None  # sent to each world rank, while tracing
-        self._agreed_calls: list[Call] = []  # every rank's, once they are known to match
+        self._agreed: Particulars | None = None  # once all ranks' calls are known to match
 
     def among(self, ranks: list[int]) -> "Link":
         """The same call, once agreed, seen by some of its ranks, this one included."""
         members = tuple(self.members[rank] for rank in ranks)
         link = Link(self.endpoint, members, ranks.index(self.rank), self.tag, self.call)
-        link._agreed_calls = [self._agreed_calls[rank] for rank in ranks]
+        assert self._agreed is not None
+        shapes, owns = self._agreed
+        link._agreed = Particulars([shapes[rank] for rank in ranks], [owns[rank] for rank in ranks])
         link.traced_bytes = self.traced_bytes
         return link
 
-    def agree(self) -> Task[list[Call]]:
-        """Check that every rank has made a matching call, and return the calls in rank order."""
-        if not self._agreed_calls:
-            yield from self._swap_bytes([_NOTHING] * self.size)
-        return self._agreed_calls
+    def agree(self) -> Task[Particulars]:
+        """Check that every rank has made a matching call, and return what may differ in them."""
+        if self._agreed is None:
+            if self.has_hub:
+                yield from self.relay()
+            else:
+                yield from self._swap_bytes([_NOTHING] * self.size)
+        assert self._agreed is not None
+        return self._agreed
 
     def exchange(self, sends: Mapping[int, Array], recvs: Mapping[int, Array]) -> Task[None]:
         """Send arrays and fill contiguous buffers, all at once. Both ends know the sizes.
@@ -78,10 +90,10 @@ class Link:
         requests = []
         for peer, array in sends.items():
             if array.nbytes:
-                requests.append(transport.send(self.members[peer], self.tag, _bytes(array)))
+                requests.append(transport.send(self.members[peer], self.tag, bytes_of(array)))
         for peer, buffer in recvs.items():
             if buffer.nbytes:
-                requests.append(transport.recv(self.members[peer], self.tag, _bytes(buffer)))
+                requests.append(transport.recv(self.members[peer], self.tag, bytes_of(buffer)))
         yield requests
 
     def swap_pieces(self, pieces: Sequence[Array]) -> Task[list[Array]]:
@@ -92,6 +104,8 @@ class Link:
         """
         own = pieces[self.rank]
         terms = [own] * self.size
+        if self.has_hub:
+            yield from self.agree()  # its headers go to the hub, and so cannot ride on the pieces
         if isinstance(own, np.ndarray):
             self.count({peer: pieces[peer].nbytes for peer in self.others})
             payloads = yield from self._swap_bytes(pieces)
@@ -108,6 +122,17 @@ class Link:
         yield from self.exchange(sends, recvs)
         return terms
 
+    def relay(self, parcel: Any = None, sort: hub.Sort | None = None) -> Task[bytes]:
+        """Send `parcel` to the hub, which checks the call, and return what `sort` gives us."""
+        transport = self.endpoint.transport
+        header = b"" if self._agreed else encode(self.call)
+        particulars, delivery = yield from hub.meet(
+            transport, self.members, self.tag, header, parcel, sort
+        )
+        if header:
+            self._agreed = particulars or Particulars.of_identical(self.call, self.size)
+        return delivery
+
     def count(self, sent: Mapping[int, int]) -> None:
         """Note the bytes sent to each rank, in the statistics and in any trace."""
         total = sum(sent.values())
@@ -122,10 +147,10 @@ class Link:
     def _swap_bytes(self, pieces: Sequence[Array]) -> Task[dict[int, bytes | memoryview]]:
         """Send `pieces[r]` to each other rank r, and return the bytes that each has sent to us."""
         transport = self.endpoint.transport
-        header = b"" if self._agreed_calls else encode(self.call)
+        header = b"" if self._agreed else encode(self.call)
         sending = []
         for peer in self.others:
-            request = transport.send(self.members[peer], self.tag, _bytes(pieces[peer]), header)
+            request = transport.send(self.members[peer], self.tag, bytes_of(pieces[peer]), header)
             if not request.done:
                 sending.append(request)
         # We give no buffer: if the calls do not match, a message may be of any length.
@@ -153,9 +178,11 @@ class Link:
                 all_identical = False
             payloads[peer] = message[len(header) :]
 
-        if not all_identical:  # perhaps only in the line of code, or in a length that may differ
+        if all_identical:
+            self._agreed = Particulars.of_identical(self.call, self.size)
+        else:  # they may differ only in the line of code, or in a length that is free
             check_match(dict(zip(self.members, calls)))
-        self._agreed_calls = calls
+            self._agreed = Particulars.of(calls)
         return payloads
 
 
@@ -165,7 +192,7 @@ def _others(rank: int, size: int) -> list[int]:
     return [*range(rank + 1, size), *range(rank)]
 
 
-def _bytes(array: np.ndarray) -> memoryview:
+def bytes_of(array: np.ndarray) -> memoryview:
     """An array's bytes in C order: a view if it is contiguous, and otherwise a copy."""
     # Through uint8, because bfloat16 and dates have no buffer format.
     return array.ravel().view(_BYTE).data

@@ -16,7 +16,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from ref3d.arrays import Array, Shape, is_half, namespace
-from ref3d.comm import direct
+from ref3d.comm import direct, relayed
 from ref3d.comm.algorithms import Algorithm
 from ref3d.comm.buffers import check_out, copy_to_out, result_buffer
 from ref3d.comm.calls import decode, encode
@@ -69,13 +69,13 @@ def gather(
     link: Link, algorithm: Algorithm, x: Array, dim: int, root: int | None, out: Array
 ) -> Task[Array]:
     """Concatenate the ranks' arrays on `root`, or on every rank if there is none."""
-    calls = yield from link.agree()
+    particulars = yield from link.agree()
     if root is not None and root != link.rank:
         yield from link.exchange(sends={root: x}, recvs={})
         return None
 
     xp = namespace(x)
-    sizes = [call.shape[dim] for call in calls if call.shape]
+    sizes = [shape[dim] for shape in particulars.shapes]
     shape = (*x.shape[:dim], sum(sizes), *x.shape[dim + 1 :])
     result = result_buffer(xp, shape, x.dtype, out)
 
@@ -106,8 +106,8 @@ class RootPieces(NamedTuple):
 
 def scatter(link: Link, pieces: Sequence[Array], root: int, out: Array) -> Task[Array]:
     """Give rank r the root's `pieces[r]`. A broadcast is a scatter of equal pieces."""
-    calls = yield from link.agree()
-    coming: RootPieces = calls[root].own
+    particulars = yield from link.agree()
+    coming: RootPieces = particulars.owns[root]
     xp = link.endpoint.device.xp if coming.on_device else np
     result = result_buffer(xp, coming.shapes[link.rank], coming.dtype, out)
     if link.rank == root:
@@ -118,14 +118,23 @@ def scatter(link: Link, pieces: Sequence[Array], root: int, out: Array) -> Task[
     return copy_to_out(result, out)
 
 
+class OwnPieces(NamedTuple):
+    """What each rank of an all-to-all says in its header."""
+
+    shapes: tuple[Shape, ...]
+    nbytes: int  # of all of them
+
+
 def all_to_all(link: Link, pieces: Sequence[Array]) -> Task[list[Array]]:
-    """Give rank r our `pieces[r]`. Each rank's header lists the shapes of its pieces."""
-    calls = yield from link.agree()
+    """Give rank r our `pieces[r]`."""
+    particulars = yield from link.agree()
+    coming: list[OwnPieces] = particulars.owns
     kept = pieces[link.rank]
-    shapes = [call.own[link.rank] for call in calls]
+    shapes = [each.shapes[link.rank] for each in coming]
     received = [namespace(kept).empty(shape, kept.dtype) for shape in shapes]
     received[link.rank][...] = kept
-    yield from direct.all_to_all(link, pieces, received)
+    route = relayed if relayed.suits(link, max(each.nbytes for each in coming)) else direct
+    yield from route.all_to_all(link, pieces, received)
     return received
 
 

@@ -37,6 +37,7 @@ class Wait(NamedTuple):
 
     header: bytes
     peers: tuple[int, ...]
+    tag: Tag  # by which to know the same call on another rank
 
 
 T = TypeVar("T")
