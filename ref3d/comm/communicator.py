@@ -24,7 +24,7 @@ from typing import Any
 import numpy as np
 
 from ref3d.arrays import Array, namespace
-from ref3d.comm import arguments, operations
+from ref3d.comm import arguments, operations, shortcut
 from ref3d.comm.algorithms import DIRECT, Algorithm
 from ref3d.comm.calls import Call, call_site
 from ref3d.comm.endpoint import CommStats, Endpoint, Handle
@@ -59,6 +59,7 @@ class Communicator:
         self.size = len(self.members)
         self.xp = endpoint.device.xp
         self._algorithm = algorithm
+        self._is_direct_pair = self.size == 2 and algorithm == DIRECT
         self._context = context  # keeps this group's messages apart from other groups'
         self._calls_made: Counter[Any] = Counter()  # in each series
 
@@ -87,6 +88,11 @@ class Communicator:
 
     def all_reduce(self, x: Array, op: str = "sum", *, out: Array = None) -> Array:
         """The elementwise "sum", "avg", "max" or "min" of all ranks' arrays, on every rank."""
+        if self._is_direct_pair and op == "sum" and shortcut.suits(self.endpoint, x, out):
+            tag = self._next_tag(COLLECTIVES)
+            return shortcut.sum_of_two(
+                self.endpoint, self.members, self.rank, self.name, tag, x, out
+            )
         return self.iall_reduce(x, op, out=out).wait()
 
     def iall_reduce(self, x: Array, op: str = "sum", *, out: Array = None) -> Handle[Array]:
