@@ -209,7 +209,7 @@ class Communicator:
 
     def barrier(self) -> None:
         """Wait until every rank of the group has come this far."""
-        self.share("barrier", None)  # to have every rank's header is to know that all are here
+        self.share("barrier", None)  # the headers can be compared only once all are here
 
     # Between two ranks
 

@@ -6,8 +6,8 @@ MPI and NCCL trust their callers, so there this program hangs or gives nonsense:
     rank 1   comm.all_reduce(np.ones(5))
 
 Here, a rank's n-th collective on a group meets the n-th of every other rank, whatever that is,
-and its first message carries its `Call` (see link.py). So every rank sees all the calls before it
-uses any payload, and every rank raises the same error.
+and its first message carries its `Call` (see link.py). So all the calls are compared before any
+rank uses a payload, and every rank raises the same error.
 """
 
 from collections.abc import Mapping
@@ -22,8 +22,9 @@ from ref3d.errors import MismatchError
 def check_match(calls: Mapping[int, Call]) -> None:
     """Raise unless these calls, by world rank, are one collective."""
     first, *others = calls.values()
+    expected = _signature(first)
     for other in others:
-        if _signature(other) != _signature(first):
+        if _signature(other) != expected:
             raise MismatchError(_describe(calls))
 
 

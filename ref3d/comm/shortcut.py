@@ -1,7 +1,7 @@
 """A small sum on two ranks, as one straight line of code. A fast path: read direct.py first.
 
-Adding 4 KiB takes a microsecond, and the way there through a handle, a link and four generators
-takes twenty. A blocking call needs none of those if its rank has no other call to advance. So this
+To send and add 4 KiB takes less time than the way there, through a handle, a link and five
+generators. A blocking call needs none of those if its rank has no other call to advance. So this
 sends the very message that `direct.all_reduce` would, and waits for the other rank's. That rank
 cannot tell, and may itself go the long way.
 """
@@ -12,11 +12,13 @@ from time import perf_counter
 import numpy as np
 
 from ref3d.arrays import Array, Shape
-from ref3d.comm import direct
 from ref3d.comm.calls import Call, call_site, decode, encode, header_of
 from ref3d.comm.endpoint import Endpoint
 from ref3d.comm.mismatch import check_match
 from ref3d.comm.transport import Tag, Wait
+
+# A longer array would lose more by `tobytes` than it gains. This fits in one block of direct.py's.
+MOST_BYTES = 64 * 1024
 
 _DTYPES = np.dtype(np.float32), np.dtype(np.float64)
 
@@ -26,7 +28,7 @@ def suits(endpoint: Endpoint, x: Array, out: Array) -> bool:
     return (
         type(x) is np.ndarray
         and x.dtype in _DTYPES
-        and 0 < x.nbytes <= direct.BLOCK_BYTES
+        and 0 < x.nbytes <= MOST_BYTES
         and (out is None or (out is x and x.flags.writeable))
         and not endpoint.pending
         and not endpoint.recorder
@@ -42,15 +44,16 @@ def sum_of_two(
     x: np.ndarray,
     out: np.ndarray | None,
 ) -> np.ndarray:
+    """`all_reduce(x, out=out)`, as `rank` of the group that has these two `members`."""
     began = perf_counter()
     transport = endpoint.transport
     peer = members[1 - rank]
     dtype = x.dtype
     shape = x.shape
-    header = _header(group, call_site(), dtype, shape)
-    sending = transport.send(peer, tag, x.tobytes(), header)
+    own_header = _header(group, call_site(), dtype, shape)
+    sending = transport.send(peer, tag, x.tobytes(), own_header)
 
-    # Whatever can be done now costs nothing: the other rank's message is still on its way.
+    # The bookkeeping comes now, while the messages are on their way.
     arriving = transport.recv(peer, tag)
     stats = endpoint.stats
     stats.calls["all_reduce", group] += 1
@@ -62,13 +65,16 @@ def sum_of_two(
     transport.poll()
     while not (arriving.done and sending.done):
         asleep = perf_counter()
-        transport.sleep(lambda: [Wait(header, (peer,), tag)])
+        transport.sleep(lambda: [Wait(own_header, (peer,), tag)])
         waited += perf_counter() - asleep
         transport.poll()
 
     message = arriving.take()
-    if bytes(message[: len(header)]) != header:
-        header = _check(members, rank, header, header_of(message))
+    header = bytes(message[: len(own_header)])
+    if header != own_header:  # perhaps only in the line of code
+        header = header_of(message)
+        calls = {peer: decode(header), members[rank]: decode(own_header)}
+        check_match({member: calls[member] for member in members})
     theirs = np.ndarray(shape, dtype, message, len(header))
     if rank == 0:  # in rank order, so that even two NaNs give both ranks the same bits
         np.add(x, theirs, out)
@@ -83,10 +89,3 @@ def sum_of_two(
 @lru_cache(maxsize=4096)
 def _header(group: str, site: tuple[str, int], dtype: np.dtype, shape: Shape) -> bytes:
     return encode(Call("all_reduce", group, site, (("op", "sum"),), dtype, shape, on_device=False))
-
-
-def _check(members: tuple[int, ...], rank: int, ours: bytes, theirs: bytes) -> bytes:
-    """Return `theirs`, if the two headers differ only in the line of code."""
-    headers = (ours, theirs) if rank == 0 else (theirs, ours)
-    check_match({member: decode(header) for member, header in zip(members, headers)})
-    return theirs
