@@ -1,6 +1,7 @@
 """An in-place float32 all-reduce, beside gloo's and MPICH's.
 
 gloo runs in ref3d's own processes, by turns. MPICH runs under mpiexec, between those launches.
+Last comes how the time of small collectives grows with the number of ranks.
 """
 
 import json
@@ -12,11 +13,15 @@ from functools import partial
 from pathlib import Path
 
 import numpy as np
-from common import header, launch, one_thread, row, seconds_of, verdict
+from common import header, launch, one_thread, row, seconds_of, spread, verdict
 
 KIB, MIB = 2**10, 2**20
 SIZES = 4 * KIB, 16 * KIB, 64 * KIB, 256 * KIB, MIB, 4 * MIB, 16 * MIB, 64 * MIB
 ROUNDS = 5
+OVER_MPICH = {4 * KIB: 4} | {size: 1.5 for size in SIZES if size >= MIB}  # the targets
+
+# 16 is the largest group with no hub, and 17 the smallest with one.
+GROUPS = 16, 17, 128
 
 
 def time_all_reduce(all_reduce, barrier, rank, size, count, most=1000):
@@ -64,6 +69,38 @@ def mpich():
         return json.loads(subprocess.check_output([mpiexec, "-n", "2", sys.executable, __file__]))
 
 
+def time_small_calls(comm):
+    few, page = np.zeros(4, np.float32), np.zeros(KIB, np.float32)
+    calls = {
+        "all_reduce of 16 bytes": partial(comm.all_reduce, few),
+        "all_reduce of 4 KiB": partial(comm.all_reduce, page),
+        "reduce_scatter of 4 KiB": partial(comm.reduce_scatter, page),
+        "all_to_all of 4 KiB": partial(comm.all_to_all, page),
+        "all_gather of 16 bytes": partial(comm.all_gather, few),
+        "broadcast of 16 bytes": partial(comm.broadcast, few),
+        "split": partial(comm.split, comm.rank % 2, comm.rank),
+        "barrier": comm.barrier,
+    }
+    times = max(1, 1024 // comm.size)
+    seconds = {}
+    for name, call in calls.items():
+        seconds_of(call, times)  # to warm up
+        seconds[name] = seconds_of(call, times)
+    comm.barrier()  # or ranks that have finished would take the cores, in order to exit
+    return seconds
+
+
+def many_ranks():
+    columns = [f"{ranks} ranks" for ranks in GROUPS]
+    header("Small collectives, in ms", "Call", *columns, "128 over 16", "Target", "128 over 17")
+    rounds = [[launch(time_small_calls, ranks) for ranks in GROUPS] for _ in range(3)]
+    for name in rounds[0][0]:
+        times = 1e3 * np.array([[seconds[name] for seconds in each] for each in rounds]).T
+        on_16, on_17, on_128 = times
+        medians = [f"{np.median(each):.2f}" for each in times]
+        row(name, *medians, *verdict(on_128 / on_16, at_most=16), spread(on_128 / on_17, ".0f"))
+
+
 def name_of(count):
     return f"{count // MIB} MiB" if count >= MIB else f"{count // KIB} KiB"
 
@@ -86,8 +123,10 @@ def run():
 
     header("On two ranks, in µs", "Size", "MPICH", "Ours over MPICH's", "Target")
     for count, ours, peer in zip(SIZES, np.array(rounds[2])[..., 0].T, np.transpose(by_mpich)):
-        ratios, met = verdict(ours / peer, at_most=1.5)
-        row(name_of(count), micro(peer), ratios, met if count >= MIB else "none")
+        ratios, met = verdict(ours / peer, at_most=OVER_MPICH.get(count, np.inf))
+        row(name_of(count), micro(peer), ratios, met if count in OVER_MPICH else "none")
+
+    many_ranks()
 
 
 if __name__ == "__main__":
