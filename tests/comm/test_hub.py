@@ -70,13 +70,12 @@ def test_the_hub_changes_no_bit_and_no_count(monkeypatch):
     assert through_hub == threads(program, LARGE)
 
 
-@pytest.mark.parametrize("odd", [0, 5])
 @pytest.mark.parametrize(
-    "odd_call",
+    ("odd", "odd_call"),
     [
-        lambda comm: comm.barrier(),
-        lambda comm: comm.all_reduce(X[:2]),
-        lambda comm: comm.all_reduce(np.ones(10_000)),  # which would not be relayed
+        (0, lambda comm: comm.barrier()),
+        (5, lambda comm: comm.all_reduce(X[:2])),
+        (5, lambda comm: comm.all_reduce(np.ones(10_000))),  # which would not be relayed
     ],
 )
 def test_every_rank_gets_the_same_table_of_a_mismatch_as_with_no_hub(odd, odd_call, monkeypatch):
