@@ -20,6 +20,7 @@ from typing import Any, NamedTuple
 
 from ref3d.arrays import Array, namespace, wide_dtype, widen
 from ref3d.comm.communicator import Communicator
+from ref3d.kernels import replaceable
 from ref3d.nn.dot_product import NO_KEYS, Totals, attention, attention_backward
 from ref3d.nn.dropout import DropoutMask
 from ref3d.nn.heads import ScoreDropout, join_heads, split_heads, split_qkv
@@ -40,6 +41,7 @@ def ring_attention(
     return from_zigzag(mixed)
 
 
+@replaceable
 def merge(a: Array, a_log_sum: Array, b: Array, b_log_sum: Array) -> tuple[Array, Array]:
     """Attention's output and log-sum-exp for two sets of keys together, from those for each.
 

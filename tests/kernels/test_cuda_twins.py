@@ -370,6 +370,21 @@ def test_attention(agree, drop, backward):
     agree(program, roundings=3)  # of the probabilities, their gradient, and that of the scores
 
 
+@covers("merge")
+def test_merging_the_rings_blocks(agree):
+    def program(kernels, inputs):
+        for batch, queries, head_dim in (2, 5, 16), (1, 3, 5), (2, 0, 8):
+            so_far = inputs.normal(batch, 2, 3, queries + 2, head_dim, dtype=inputs.wide)[
+                ..., 2:, :
+            ]
+            new = inputs.normal(batch, queries, 2, 3, head_dim).transpose(0, 2, 3, 1, 4)
+            log_sums = inputs.normal(2, batch, 2, 3, queries, dtype=inputs.wide, scale=3)
+            log_sums[0, :, 0] = NO_KEYS
+            yield from kernels.merge(so_far, log_sums[0], new, log_sums[1])
+
+    agree(program)
+
+
 @covers()
 def test_attention_keeps_large_scores_exact_as_it_decodes(agree):
     def program(kernels, inputs):

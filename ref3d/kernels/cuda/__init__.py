@@ -30,6 +30,7 @@ from ref3d.kernels.cuda.norm import rms_norm_forward as rms_norm_forward
 from ref3d.kernels.cuda.optimizers import adamw_update as adamw_update
 from ref3d.kernels.cuda.optimizers import sgd_update as sgd_update
 from ref3d.kernels.cuda.optimizers import sum_of_squares as sum_of_squares
+from ref3d.kernels.cuda.ring import merge as merge
 from ref3d.kernels.cuda.rotary import turn_pairs as turn_pairs
 from ref3d.kernels.cuda.routing import chosen_columns as chosen_columns
 from ref3d.kernels.cuda.routing import chosen_columns_backward as chosen_columns_backward

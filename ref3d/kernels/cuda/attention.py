@@ -17,7 +17,16 @@ from typing import Any, NamedTuple
 
 from ref3d.arrays import Array, Shape, is_float, namespace, wide_dtype
 from ref3d.kernels.cuda.dropout import threshold
-from ref3d.kernels.cuda.kernel import VECTOR, PerElement, as_signed, ceil_div, dense, empty_padded
+from ref3d.kernels.cuda.kernel import (
+    VECTOR,
+    PerElement,
+    as_signed,
+    ceil_div,
+    dense,
+    element_strides,
+    empty_padded,
+    run_length,
+)
 from ref3d.kernels.cuda.matmul import multiply
 from ref3d.kernels.cuda.softmax import softmax, softmax_backward
 
@@ -177,13 +186,7 @@ _move = PerElement(
     "move_heads",
     "stack heads shape[5] strides[5]",
     """
-    index_t rest = i, at = 0;
-    #pragma unroll
-    for (int dim = 4; dim > 0; dim--) {
-      at += rest % shape[dim] * strides[dim];
-      rest /= shape[dim];
-    }
-    at += rest * strides[0];
+    const index_t at = offset_of(i, shape, strides);
     if (STACKS) store(stack + i, load(heads + at));
     else store(heads + at, load(stack + i));
     """,
@@ -205,9 +208,8 @@ def _unstack(stack: Array, into: Array) -> None:
 
 def _move_heads(stack: Array, heads: Array, stacks: bool) -> None:
     shape = _group_last(heads.shape)
-    strides = [stride // heads.itemsize for stride in _group_last(heads.strides)]
-    run = math.gcd(shape[-1], *strides[:-1]) if strides[-1] == 1 else 1
-    _move(stack.size, stack, heads, *shape, *strides, run=run, STACKS=stacks)
+    strides = _group_last(element_strides(heads))
+    _move(stack.size, stack, heads, *shape, *strides, run=run_length(shape, strides), STACKS=stacks)
 
 
 def _group_last(dims: Shape) -> Shape:

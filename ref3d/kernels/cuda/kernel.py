@@ -13,6 +13,7 @@ A parameter's type follows from its argument, and each combination is compiled o
 Keyword arguments in capitals become constants. `prelude.cuh` has the rest of what a body may use.
 """
 
+import math
 import re
 from functools import cache
 from importlib import resources
@@ -170,6 +171,15 @@ def as_signed(bits: int) -> int:
 def dense(x: Array) -> Array:
     """With no gaps, and its last dim fastest."""
     return x if x.flags.c_contiguous else x.copy()
+
+
+def element_strides(x: Array) -> Shape:
+    return tuple(stride // x.itemsize for stride in x.strides)
+
+
+def run_length(shape: Shape, strides: Shape) -> int:
+    """The `run` of an array with gaps: a number that divides its rows' length and starts."""
+    return math.gcd(shape[-1], *strides[:-1]) if strides[-1] == 1 else 1
 
 
 def empty_like(x: Array, dtype: Any = None) -> Array:

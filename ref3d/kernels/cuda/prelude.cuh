@@ -90,6 +90,18 @@ __device__ inline void store(T* to, index_t left, Values x) {
   EACH(j) if (j < left) to[j] = T(x.at[j]);
 }
 
+// Where the i-th element of an array lies, if its dims have these strides.
+template <int DIMS>
+__device__ inline index_t offset_of(index_t i, const index_t (&shape)[DIMS], const index_t* strides) {
+  index_t offset = 0;
+#pragma unroll
+  for (int dim = DIMS - 1; dim > 0; dim--) {
+    offset += i % shape[dim] * strides[dim];
+    i /= shape[dim];
+  }
+  return offset + i * strides[0];
+}
+
 // Teams. One is a warp, whose 32 threads can read each other's registers, or a block of warps.
 
 // Each thread of the team takes its share of a row's columns, V at a time.
