@@ -2,6 +2,9 @@
 
     git worktree add ../before COMMIT
     python benchmarks/against.py ../before
+    python benchmarks/against.py ../before llama dropout "one rank"
+
+Names choose among the models and among the layouts. Where none is named, all of them run.
 
 Each checkout runs in processes of its own, and the two take turns step by step, so that they meet
 the same noise. Memory is the growth of the fullest rank's peak resident set.
@@ -12,15 +15,23 @@ import os
 import subprocess
 import sys
 import tempfile
+from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
-from common import MODELS, batches, header, make_trainer, peak_resident, row, spread
+from common import MODELS, batches, chosen, header, make_trainer, peak_resident, row, spread
 
 import ref3d
 from ref3d.training import Layout
 
-ROUNDS = {"small": 150, "medium": 15}
+MEDIUM, MEDIUM_BATCH = MODELS["medium"]
+# Each with its batch size and its number of rounds.
+CASES = {
+    "small": (*MODELS["small"], 150),
+    "medium": (MEDIUM, MEDIUM_BATCH, 15),
+    "llama": (replace(MEDIUM, family="llama"), MEDIUM_BATCH, 15),
+    "dropout": (replace(MEDIUM, dropout=0.1), MEDIUM_BATCH, 15),
+}
 WARM_UP = 2
 LAYOUTS = {
     "one rank": Layout(),
@@ -34,7 +45,7 @@ LAYOUTS = {
 
 def contestant(comm, model, layout, orders, answers):
     """Take a step for each line in the pipe `orders`, and answer with its seconds and memory."""
-    config, batch_size = MODELS[model]
+    config, batch_size, _ = CASES[model]
     [batch] = batches(config, batch_size, 1)
     before = peak_resident()
     trainer = make_trainer(comm, config, layout)
@@ -57,8 +68,9 @@ def started(checkout, model, name):
         for pipe in pipes:
             os.mkfifo(pipe)
         environment = os.environ | {"PYTHONPATH": str(checkout), "OMP_NUM_THREADS": "1"}
+        command = [sys.executable, __file__, "--contestant", model, name, *pipes]
         with (
-            subprocess.Popen([sys.executable, __file__, model, name, *pipes], env=environment),
+            subprocess.Popen(command, env=environment),
             open(pipes[0], "w") as orders,
             open(pipes[1]) as answers,
         ):
@@ -70,24 +82,25 @@ def started(checkout, model, name):
             yield step
 
 
-def run(other):
+def run(other, models, layouts):
     here = Path(__file__).resolve().parent.parent
     columns = "Model", "Layout", "Time, over the other's (quartiles)", "Memory, over the other's"
     header(f"Against {other.name}", *columns)
-    for model in MODELS:
-        for name in LAYOUTS:
+    for model in models:
+        *_, count = CASES[model]
+        for name in layouts:
             with started(here, model, name) as ours, started(other, model, name) as theirs:
-                rounds = [np.divide(ours(), theirs()) for _ in range(WARM_UP + ROUNDS[model])]
+                rounds = [np.divide(ours(), theirs()) for _ in range(WARM_UP + count)]
             times, memory = np.transpose(rounds[WARM_UP:])
             row(model, name, spread(np.percentile(times, [25, 50, 75]), ".3f"), f"{memory[-1]:.2f}")
 
 
 if __name__ == "__main__":
-    if len(sys.argv) == 2 and Path(sys.argv[1], "ref3d").is_dir():
-        run(Path(sys.argv[1]).resolve())
-    elif len(sys.argv) == 5:  # as started above
-        model, name, *pipes = sys.argv[1:]
+    if sys.argv[1:2] == ["--contestant"]:  # as started above
+        model, name, *pipes = sys.argv[2:]
         layout = LAYOUTS[name]
         ref3d.launch(contestant, layout.world_size, args=(model, layout, *pipes), backend="shm")
+    elif len(sys.argv) > 1 and Path(sys.argv[1], "ref3d").is_dir():
+        run(Path(sys.argv[1]).resolve(), *chosen(sys.argv[2:], CASES, LAYOUTS))
     else:
         sys.exit(__doc__)

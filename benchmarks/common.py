@@ -3,6 +3,7 @@
 import os
 import platform
 import statistics
+import sys
 import time
 from pathlib import Path
 from unittest import mock
@@ -34,9 +35,21 @@ def make_trainer(comm, config, layout):
     return Trainer(comm, layers, ref3d.nn.cross_entropy, layout=layout, clip=1)
 
 
+def chosen(names, *tables):
+    """For each table, its keys that are among `names`, or all of them if none is."""
+    known = [key for table in tables for key in table]
+    if unknown := set(names) - set(known):
+        sys.exit(f"there is no {unknown.pop()!r}; choose from {', '.join(map(repr, known))}")
+    return [[key for key in table if key in names] or list(table) for table in tables]
+
+
+def thread_limit(threads):
+    """Processes that start inside this block get at most this many BLAS threads each."""
+    return mock.patch.dict(os.environ, OMP_NUM_THREADS=str(threads))
+
+
 def one_thread():
-    """Processes that start inside this block get one BLAS thread each."""
-    return mock.patch.dict(os.environ, OMP_NUM_THREADS="1")
+    return thread_limit(1)
 
 
 def launch(fn, ranks, *args, device="cpu"):
