@@ -210,6 +210,93 @@ def test_layer_norm_and_its_gradient(rng, rows, width, x_dtype, weight_dtype, sc
     assert_twins_agree(program)
 
 
+@covers("rms_norm_forward", "rms_norm_backward")
+@examples(30)
+@given(rngs, row_counts, widths, dtypes, st.sampled_from([1, 1000]))
+def test_rms_norm_and_its_gradient(rng, rows, width, dtype, scale):
+    x = normal(rng, (rows, width), dtype, scale)
+    gain = normal(rng, width, dtype)
+    g = normal(rng, x.shape, dtype)
+
+    def program(kernels):
+        y, normed, row_scales = kernels.rms_norm_forward(x, gain, 1e-5)
+        return [y, normed, row_scales, kernels.rms_norm_backward(g, gain, normed, row_scales)]
+
+    assert_twins_agree(program)
+
+
+@covers("linear_forward")
+@pytest.mark.parametrize("one_thread", [True, False])
+@pytest.mark.parametrize("dtype", [np.float64, np.float32])
+@pytest.mark.parametrize(
+    "outputs, inputs",
+    [(0, 5), (5, 0), (3, 7), (1024, 500), (1031, 1100), (5, 30000)],
+    ids=["no outputs", "no inputs", "small", "whole panels", "rows left over", "no panel"],
+)
+def test_a_linear_layer_on_any_number_of_tokens(outputs, inputs, dtype, one_thread, monkeypatch):
+    monkeypatch.setattr(cpu.linear, "_blas_has_one_thread", lambda: one_thread)
+    rng = np.random.default_rng(0)
+    weight = normal(rng, (outputs, inputs), dtype)
+    bias = normal(rng, outputs, dtype)
+    x = normal(rng, (65, inputs), np.float32)
+
+    def program(kernels):
+        results = [kernels.linear_forward(x[:n], weight, bias) for n in (0, 1, 2, 7, 16, 17, 65)]
+        return [*results, kernels.linear_forward(x[:6:2], weight[::-1], None)]
+
+    assert_twins_agree(program)
+
+
+@covers("swiglu_forward", "swiglu_backward")
+@examples(30)
+@given(rngs, st.lists(row_counts, max_size=1), widths, dtypes, st.sampled_from([1, 5, 1e4]))
+def test_swiglu_and_its_gradient(rng, rows, width, dtype, scale):
+    x = normal(rng, (*rows, width, 2), dtype, scale)
+    g = normal(rng, x.shape[:-1], dtype)
+    assert_twins_agree(lambda kernels: [kernels.swiglu_forward(x), kernels.swiglu_backward(g, x)])
+
+
+@covers("turn_pairs")
+@examples(40)
+@given(
+    rng=rngs,
+    batch=st.lists(st.integers(0, 3), max_size=1),
+    seq=row_counts,
+    heads_slots_d=st.tuples(st.integers(0, 2), st.integers(3, 5), st.sampled_from([2, 12])),
+    rows_differ=st.booleans(),
+    dtype=dtypes,
+)
+@example(np.random.default_rng(0), [3], 700, (2, 3, 12), False, np.float32)
+@example(np.random.default_rng(0), [3], 700, (2, 3, 12), True, np.float64)
+def test_rotary_positions(rng, batch, seq, heads_slots_d, rows_differ, dtype):
+    qkv = normal(rng, (*batch, seq, *heads_slots_d), dtype)
+    positions = rng.integers(0, 10**6, (*batch, seq) if rows_differ else seq)
+    frequencies = rng.uniform(-1, 1, qkv.shape[-1] // 2)
+    assert_twins_agree(lambda kernels: [kernels.turn_pairs(qkv, positions, frequencies)])
+
+
+@covers("dropout_forward", "dropout_backward")
+@pytest.mark.parametrize("dtype", [np.float64, np.float32, np.longdouble])
+@pytest.mark.parametrize(
+    "shape",
+    [(), (0,), (3, 0, 2), (7,), (3, 4, 5), (700, 100), (2, 3, 130, 300), (2, 40000)],
+    ids=str,
+)
+def test_dropout_and_its_gradient_give_the_same_values_exactly(shape, dtype):
+    shard = tuple(slice(2, 2 + length) for length in shape)
+    whole_shape = tuple(length + 5 for length in shape)
+    mask = DropoutMask(Field("key", whole_shape, shard, start=9), 0.3)
+    x = np.asarray(np.random.default_rng(0).standard_normal(shape), dtype)
+    g = np.where(x > 1, np.inf, x)  # which must not become NaN where it is dropped
+
+    def program(kernels):
+        y, keep = kernels.dropout_forward(x, mask)
+        return y, keep, kernels.dropout_backward(g, keep, mask.p)
+
+    for tuned, plain in zip(program(cpu), program(types.SimpleNamespace(**DEFINITIONS))):
+        np.testing.assert_array_equal(tuned, plain, strict=True)
+
+
 @covers("gelu_and_slope")
 @examples(60)
 @given(rngs, st.lists(row_counts, max_size=1), widths, dtypes, st.sampled_from([1, 5, 1e4]))

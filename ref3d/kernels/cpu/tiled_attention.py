@@ -25,6 +25,7 @@ import numpy as np
 
 from ref3d.arrays import Array, Shape
 from ref3d.kernels.cpu.blocks import CACHE_BLOCK
+from ref3d.kernels.cpu.dropout import Dropout, draw_mask
 from ref3d.kernels.cpu.sums import constant
 
 TILE = 64
@@ -47,15 +48,6 @@ class Mask(Protocol):
     def visible(self, q: Array, k: Array) -> Array: ...
 
     def part(self, queries: slice, keys: slice, sequences: slice) -> "Mask": ...
-
-
-class Dropout(Protocol):
-    """A dropout mask [batch heads group keys queries], of which any part can be drawn alone."""
-
-    @property
-    def p(self) -> float: ...
-
-    def keep(self, xp: Any, part: tuple[slice, ...]) -> Array: ...
 
 
 class Tile(NamedTuple):
@@ -90,8 +82,8 @@ def attention(
     for tile in _tiles(q.shape, k.shape[-2], mask.offset, mask.window):
         probabilities, of_tile = _softmax_of_tile(q[tile.queries], k[tile.keys], mask, tile)
         log_sum_exp[tile.queries[:-1]] = of_tile
-        keep = dropout.keep(np, tile.scores) if dropout else None
-        weights = probabilities * keep / (1 - dropout.p) if dropout else probabilities
+        keep = _draw(dropout, tile)
+        weights = _drop(probabilities, keep, dropout)
         np.matmul(weights.mT, v[tile.keys], out=out[tile.queries])
         if kept is not None:
             kept.append([probabilities, keep])
@@ -119,7 +111,6 @@ def attention_backward(
         dv[..., written:, :] = 0
 
     scale = head_dim**-0.5
-    scaled_g = g * scale  # g is smaller than the scores' gradient, so scale it instead
     for index, tile in enumerate(_tiles(q.shape, keys, mask.offset, mask.window)):
         q_tile = q[tile.queries]
         k_tile = k[tile.keys]
@@ -127,15 +118,15 @@ def attention_backward(
             probabilities, keep = kept[index]
         else:
             probabilities, of_tile = _softmax_of_tile(q_tile, k_tile, mask, tile)
-            keep = dropout.keep(np, tile.scores) if dropout else None
+            keep = _draw(dropout, tile)
         if totals:
             log_sum_exp, expected = (total[tile.queries[:-1]][..., None, :] for total in totals)
             probabilities *= np.exp(of_tile[..., None, :] - log_sum_exp)
-        weights = probabilities * keep / (1 - dropout.p) if dropout else probabilities
+        weights = _drop(probabilities, keep, dropout)
         _add_product(weights, g[tile.queries], dv[tile.keys], tile.is_first)
 
         # p dp equals weights × their gradient, so dropout needs no pass of its own.
-        d_scores = v[tile.keys] @ scaled_g[tile.queries].mT
+        d_scores = v[tile.keys] @ _scaled_columns(g[tile.queries])
         d_scores *= weights
         d_scores -= probabilities * (expected * scale if totals else _sum_over_keys(d_scores))
         np.matmul(d_scores.mT, k_tile, out=dq[tile.queries])
@@ -169,6 +160,28 @@ def _tiles(q_shape: Shape, keys: int, offset: int, window: int | None) -> list[T
     return tiles
 
 
+def _draw(dropout: Dropout | None, tile: Tile) -> Array | None:
+    """The tile's part of a mask that lies as [batch heads group keys queries]."""
+    return draw_mask(dropout.field.part(tile.scores), dropout.p) if dropout else None
+
+
+def _drop(probabilities: Array, keep: Array | None, dropout: Dropout | None) -> Array:
+    if dropout is None:
+        return probabilities
+    weights = probabilities * keep
+    weights *= 1 / (1 - dropout.p)
+    return weights
+
+
+def _scaled_columns(x: Array) -> Array:
+    """[... queries d] to [... d queries], divided by √d.
+
+    That is less to divide than the scores are. And the transpose is made in memory, since OpenBLAS
+    multiplies small matrices faster when the second lies row by row.
+    """
+    return np.multiply(x.mT, x.shape[-1] ** -0.5, order="C")
+
+
 def _is_only_causal(mask: Mask) -> bool:
     return mask.window is None and mask.positions is None
 
@@ -182,8 +195,7 @@ def _softmax_of_tile(q: Array, k: Array, mask: Mask, tile: Tile) -> tuple[Array,
 
 def _softmax_under_any_mask(q: Array, k: Array, mask: Mask) -> tuple[Array, Array]:
     """As `_softmax_of_scores`, where any key may be hidden, and a query may see none."""
-    scores = k @ q.mT
-    scores *= q.shape[-1] ** -0.5
+    scores = k @ _scaled_columns(q)
     np.copyto(scores, -np.inf, where=~mask.visible(q, k).mT)
     largest = scores.max(-2, keepdims=True, initial=NO_KEYS)
     scores -= largest
@@ -195,9 +207,8 @@ def _softmax_under_any_mask(q: Array, k: Array, mask: Mask) -> tuple[Array, Arra
 
 def _softmax_of_scores(q: Array, k: Array, offset: int) -> tuple[Array, Array]:
     """The probabilities [... keys queries], in place of the scores, and the log-sum-exp."""
-    queries, head_dim = q.shape[-2:]
-    scores = k @ q.mT
-    scores *= head_dim**-0.5
+    queries = q.shape[-2]
+    scores = k @ _scaled_columns(q)
     # Subtracting each query's largest score only keeps exp in range, and is mostly not needed.
     # Two reductions of the whole tile tell, and cost less than the subtraction.
     in_range = (
