@@ -33,8 +33,9 @@ BLAS_THREADS = (
 )
 
 # By default glibc hands large freed arrays back to the kernel, and the next step pays a page fault
-# for every 4 KiB of them. Training frees and allocates the same sizes again and again.
-KEEP_FREED_MEMORY = {"MALLOC_MMAP_THRESHOLD_": str(2**25), "MALLOC_TRIM_THRESHOLD_": str(2**30)}
+# for every 4 KiB of them. Training frees and allocates the same sizes again and again. So no array
+# gets a mapping of its own, however large, and the heap keeps up to 1 GiB free at its end.
+KEEP_FREED_MEMORY = {"MALLOC_MMAP_MAX_": "0", "MALLOC_TRIM_THRESHOLD_": str(2**30)}
 
 
 def run(job: Job) -> list[Any]:
