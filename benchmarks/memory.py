@@ -12,8 +12,9 @@ from training import PEER_NAMES, layouts
 
 import ref3d
 from ref3d.models import GPTConfig
-from ref3d.planner.counts import Counts
-from ref3d.planner.layers import Workload
+from ref3d.planner.layers import Profiler
+from ref3d.planner.memory import least_needed
+from ref3d.planner.ranking import workload_of
 from ref3d.training import Layout
 
 WIDE = GPTConfig(layers=16, heads=8, width=640, seq_len=8), 4
@@ -86,5 +87,6 @@ def run():
         title = f"Width {config.width}, {batch_size} × {config.seq_len} tokens, in MB"
         header(title, "Layout", "Planned", "Measured")
         for layout in cases:
-            planned = Counts(Workload(config, batch_size, config.seq_len, "cpu"), layout).needed()
+            profiler = Profiler(workload_of(config, batch_size, None).on("cpu", "plain"))
+            planned = least_needed(profiler, layout)
             row(f"`{layout}`", *megabytes(planned, ours(config, batch_size, layout)))

@@ -21,7 +21,18 @@ LAYOUTS = {
     "pp=2, 8 micro-batches": (2, {"pp": 2, "microbatches": 8}),
     "dp=2, ZeRO 3, full recomputation": (2, {"dp": 2, "zero": 3, "recompute": "full"}),
 }
-TRILLION = GPTConfig(vocab=51200, layers=128, heads=160, width=25600, seq_len=2048, dtype="float16")
+LLAMA_405B = GPTConfig(
+    family="llama",
+    vocab=128256,
+    layers=126,
+    heads=128,
+    kv_heads=8,
+    width=16384,
+    hidden=53248,
+    seq_len=131072,
+    tied=False,
+    dtype="bfloat16",
+)
 
 
 def run():
@@ -35,5 +46,10 @@ def run():
             ratios.append(best.step_seconds / real)
         shown, met = verdict(ratios, 0.8, 1.2)
         row(name, shown, met.split()[-1])
-    seconds = seconds_of(partial(plan, TRILLION, gpus=3072, batch_size=3072))
-    print(f"\nA trillion parameters on 3,072 GPUs are searched in {seconds:.1f} s.")
+
+    header("Searching the layouts of Llama 3 405B on 16,384 H100s", "Sequence", "Seconds")
+    for seq_len in 8192, 131072:
+        sizes = {"gpus": 16384, "batch_size": 2**24 // seq_len, "seq_len": seq_len}
+        row(
+            f"{seq_len:,}", f"{seconds_of(partial(plan, LLAMA_405B, hardware='h100', **sizes)):.1f}"
+        )

@@ -20,7 +20,7 @@ def namespace(x: Array) -> Any:
     """The library that `x` belongs to."""
     # The class is asked, since an array would put the whole interface together for the asking.
     if isinstance(x, np.ndarray) or not hasattr(type(x), "__cuda_array_interface__"):
-        return np
+        return getattr(type(x), "library", np)  # the planner's arrays name their own
     # Whoever made `x` has imported its library, so ref3d runs without CuPy installed.
     library = type(x).__module__.partition(".")[0]
     return sys.modules[library]

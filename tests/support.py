@@ -18,9 +18,8 @@ from ref3d.models import GPT, GPTConfig
 from ref3d.models.saved import SavedModel
 from ref3d.models.tokenizer import Tokenizer
 from ref3d.testing import assert_trains_like_dense
-from ref3d.testing.strategies import gpt_runs, placements
+from ref3d.testing.strategies import placements
 from ref3d.training import Trainer
-from ref3d.training.manifest import ModelShape
 
 ROOT = Path(__file__).parent.parent
 TINY = GPTConfig(vocab=11, layers=4, heads=3, width=12, seq_len=5, dtype="float64")
@@ -39,14 +38,6 @@ def nested_in_any_order(draw, shape, mesh):
         axis: replace(p, level=order.index(axis)) if isinstance(p, Shard) else p
         for axis, p in drawn.items()
     }
-
-
-@st.composite
-def plain_gpt_runs(draw):
-    """As `gpt_runs`, within what the planner's formulas cover: no experts, context or windows."""
-    config, layout = draw(gpt_runs())
-    shape = {name: getattr(config, name) for name in ModelShape.__required_keys__}
-    return GPTConfig(**shape), replace(layout, ep=1, cp=1)
 
 
 def on_mesh(fn, backend="threads", **axes):

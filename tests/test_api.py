@@ -16,7 +16,7 @@ SECTIONS = {title: text for title, text in zip(PARTS[::2], PARTS[1::2]) if title
 INTERNAL = {
     "Communicator": "collectives_made irecv_with_note isend_with_note share subgroup "
     "with_algorithm",
-    "Mesh": "describe is_inside_local_map peers same_as to_device to_host unchecked",
+    "Mesh": "describe is_inside_local_map move_on_paper peers same_as to_device to_host unchecked",
     "ParallelTensor": "gathered_briefly is_parameter moved_to stand_in why_read_only with_local "
     "wrap",
     "Parameter": "is_parameter",

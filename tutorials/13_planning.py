@@ -51,15 +51,16 @@ print(f"A step of {BATCH} sequences cannot take less than {fastest:.1f} s.")
 # %% [markdown]
 # ## Can paper be trusted?
 #
-# The planner asks the real model for its shards, and the real schedule for its actions. So its
-# counts can be checked: plan a run that is small enough for this machine, and then make it.
+# The planner runs the real layers, on arrays that have a shape but no values, and follows the real
+# schedule. So it can be checked: plan a run that this machine can hold, and then make it.
 
 # %%
 lesson.step()
 tiny = replace(LLAMA, vocab=32, layers=2, heads=4, kv_heads=2, width=16, hidden=32, seq_len=8)
 tiny = replace(tiny, dtype="float32")
 tokens = np.random.default_rng(0).integers(0, 32, (4, 9), np.int32)
-[paper] = plan(tiny, gpus=4, batch_size=4, tp=2, dp=2, zero=1, recompute="none", top=1).rows
+fixed = {"tp": 2, "dp": 2, "zero": 1, "recompute": "none", "attention": "plain"}
+[paper] = plan(tiny, gpus=4, batch_size=4, top=1, **fixed).rows
 
 
 def one_step(comm, layout):
@@ -131,8 +132,8 @@ print(", ".join(f"{count / 1e9:,.0f} GB on {axis}" for axis, count in best.bytes
 
 # %% [markdown]
 # The share of the step spent waiting on `tp` grows with `tp` on any cluster, and it jumps where a
-# group no longer fits in a node. `pp` and `dp` send far less, and need not stop for it in every
-# layer. So they are the axes that cross the network.
+# group no longer fits in a node. `pp` sends far less. `dp` may send as much, under ZeRO 3, but its
+# messages travel while the rank computes. So those two are the axes that cross the network.
 #
 # **Read next:** `docs/planning.md` for what the estimate ignores, then `ref3d/planner/layers.py`
 # and `ref3d/planner/timing.py`.

@@ -101,6 +101,19 @@ def add_layout_flags(add: Add) -> None:
     )
     about = "in which gradients accumulate and are summed (default: --dtype; but float32 for "
     add("--gradient-dtype", None, about + "16 bits with several micro-batches)", choices=DTYPES)
+    add("--dp-replicate", 1, "more replicas, over which ZeRO does not shard (HSDP)")
+    add("--ep", 1, "expert-parallel ranks, which elsewhere share the batch out")
+    add("--cp", 1, "context-parallel ranks, which each hold part of every sequence")
+    add("--cp-method", "ring", "how attention gets the other ranks' tokens", choices=CP_METHODS)
+    about = "blocks on each stage, as in 3,4,4,2; or balanced, by cost (default: even counts)"
+    add("--stage-layers", None, about, type=_stage_layers, metavar="COUNTS")
+
+
+def add_kind_flags(add: Add) -> None:
+    add("--family", GPTConfig.family, "llama has RMSNorm, RoPE and a gated MLP", choices=FAMILIES)
+    add("--kv-heads", None, "key-value heads, which divide --heads", shown="as many")
+    add("--experts", None, "in each block, in place of its MLP")
+    add("--experts-per-token", GPTConfig.experts_per_token, "how many of them a token uses")
 
 
 def add_model_flags(
@@ -129,22 +142,13 @@ def add_run_flags(parser: argparse.ArgumentParser, steps: int, most_steps: int, 
     parser.add_argument("files", nargs="*", metavar="FILE", help=about)
     add = adder(parser, "layout, which never changes the result")
     add_layout_flags(add)
-    add("--dp-replicate", 1, "more replicas, over which ZeRO does not shard (HSDP)")
-    add("--ep", 1, "expert-parallel ranks, which elsewhere share the batch out")
-    add("--cp", 1, "context-parallel ranks, which each hold part of every sequence")
-    add("--cp-method", "ring", "how attention gets the other ranks' tokens", choices=CP_METHODS)
-    about = "blocks on each stage, as in 3,4,4,2; or balanced, by cost (default: even counts)"
-    add("--stage-layers", None, about, type=_stage_layers, metavar="COUNTS")
     add("--bucket-bytes", Layout.bucket_bytes, "gradients are fused into buckets of this size")
     add_backend_flags(add)
 
     about = "start from a Hub name (or name@revision), a Hugging Face folder or a checkpoint"
     add = adder(parser, "model")
     add_model_flags(add, about, dtype)
-    add("--family", GPTConfig.family, "llama has RMSNorm, RoPE and a gated MLP", choices=FAMILIES)
-    add("--kv-heads", None, "key-value heads, which divide --heads", shown="as many")
-    add("--experts", None, "in each block, in place of its MLP")
-    add("--experts-per-token", GPTConfig.experts_per_token, "how many of them a token uses")
+    add_kind_flags(add)
     add("--balance", GPTConfig.balance, "what keeps the experts evenly loaded", choices=BALANCES)
     about = "a token that ends a document; attention stays within each"
     add("--document-end", None, about, least=0, metavar="ID")

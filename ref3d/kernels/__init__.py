@@ -33,10 +33,12 @@ def replaceable(plain: Function) -> Function:
 
     @functools.wraps(plain)
     def run(first: Any, /, *args: Any, **options: Any) -> Any:
+        if isinstance(first, np.ndarray):
+            return (on_cpu if tuned_kernels_are_on() else plain)(first, *args, **options)
+        if hasattr(first, "run_kernel"):  # one of the planner's arrays, which has no values
+            return first.run_kernel(plain, first, *args, **options)
         if not tuned_kernels_are_on():
             return plain(first, *args, **options)
-        if isinstance(first, np.ndarray):
-            return on_cpu(first, *args, **options)
         result = on_gpu(first, *args, **options)
         if result is NotImplemented:
             return plain(*map(_widened, (first, *args)), **options)
@@ -50,7 +52,9 @@ def _widened(argument: Any) -> Any:
 
 
 def twins_take_16_bits(xp: Any) -> bool:
-    return xp is not np and tuned_kernels_are_on()
+    if xp is np:
+        return False
+    return xp.takes_16_bits() if hasattr(xp, "takes_16_bits") else tuned_kernels_are_on()
 
 
 @functools.cache  # reading the environment at every call would slow a small model by a few percent

@@ -13,7 +13,7 @@ from typing import Any
 
 import numpy as np
 
-from ref3d.arrays import Array, as_matrix, namespace, wide_dtype
+from ref3d.arrays import Array, as_matrix, namespace, wide_dtype, widen
 from ref3d.errors import UsageError, UsageTypeError, check_choice
 from ref3d.kernels import replaceable
 from ref3d.nn.embedding import check_ids, local_ids
@@ -66,7 +66,7 @@ def _(
 
 @replaceable
 def row_maxima(logits: Array) -> Array:
-    return logits.max(1)
+    return widen(logits.max(1))
 
 
 @replaceable

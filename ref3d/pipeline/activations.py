@@ -14,24 +14,24 @@ class Activations:
     recorder: Recorder | None
     peak_bytes: int = 0
     peak_microbatches: int = 0  # between forward and the last backward, over all of its chunks
+    bytes_held: int = 0
     _held: dict[object, int] = field(default_factory=dict)
-    _bytes: int = 0
     _microbatches: int = 0
 
     def hold(self, holder: object, values: list[Any]) -> None:
         """Note that `holder` now keeps the arrays in `values` alive, and no others."""
         held = _bytes_of(values)
-        self._bytes += held - self._held.pop(holder, 0)
+        self.bytes_held += held - self._held.pop(holder, 0)
         if held:
             self._held[holder] = held
-        self.peak_bytes = max(self.peak_bytes, self._bytes)
+        self.peak_bytes = max(self.peak_bytes, self.bytes_held)
         if self.recorder:
-            self.recorder.memory(activations=self._bytes)
+            self.recorder.memory(activations=self.bytes_held)
 
     def reset(self) -> None:
         """Nothing is held any more. The peaks stay."""
         self._held.clear()
-        self._bytes = 0
+        self.bytes_held = 0
         self._microbatches = 0
 
     def count_microbatches(self, change: int) -> None:

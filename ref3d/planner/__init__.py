@@ -1,12 +1,30 @@
 """Which layout for this model on this cluster, and will it fit? No weight is allocated.
 
-hardware.py   a cluster's figures; local.py measures this machine's
-layers.py     what one layer costs one rank: arithmetic, activations and messages
-stages.py     which layers each pipeline rank holds
-counts.py     a layout's memory and traffic, from the trainer's own shards and buckets
-timing.py     its step time, from a model of the hardware and the schedule simulator
-search.py     the fastest layouts that fit; bounds.py rules most of the others out
-ranking.py    `plan`, and its verdict
+What a layer costs is never written down here. The real layers run on shapes alone, and are watched:
+
+    workload.py   the layers, the loss and the shape of a batch
+    paper/        arrays with no values, and ranks with no peers
+    layers.py     one layer of each kind, run on those: its FLOPs, bytes and messages
+
+From there to a layout's figures:
+
+    stages.py     which layers each pipeline rank holds
+    state.py      its weights, gradients and optimizer state
+    memory.py     its activations and buffers
+    exact.py      the same to the byte, and its traffic, from the trainer's own shards and buckets
+    hardware.py   a cluster's figures; local.py measures this machine's
+    network.py    how long a collective takes on it
+    timing.py     a step's time, from those and the schedule simulator
+    estimate.py   all of that, as one row
+
+And to an answer:
+
+    space.py      the layouts that are looked at
+    search.py     the fastest that fit
+    fitting.py    what would make one fit, if none does
+    verdict.py    what to say about it
+    ranking.py    `plan`
+    emit/         a layout, as the settings of Megatron-LM or torchtitan
 """
 
 from ref3d.planner.hardware import Hardware

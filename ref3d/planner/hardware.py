@@ -1,7 +1,6 @@
 """A cluster of like devices, in nodes: a data sheet's figures, or a file of the user's."""
 
 import codecs
-import math
 import os
 import tomllib
 from dataclasses import MISSING, dataclass, fields
@@ -11,16 +10,6 @@ from ref3d import limits
 from ref3d.backends.registry import DEVICES
 from ref3d.errors import Ref3dError, UsageError, check_choice, check_number, whole_number
 from ref3d.files.reading import read_bytes
-
-
-class Wire(NamedTuple):
-    """What it takes to send among one group of ranks."""
-
-    latency: float  # of one round: an all-gather, a reduce-scatter or a message
-    bandwidth: float
-
-    def seconds(self, sent: float, rounds: float) -> float:
-        return rounds * self.latency + sent / self.bandwidth
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -37,7 +26,9 @@ class Hardware:
     memory_bandwidth: float | None = None  # by default, a byte for 150 FLOPs, as on an A100
     efficiency: float = 0.82  # the share of all these speeds that real work reaches
     layer_overhead: float = 1e-4  # to start one layer's kernels, forward or backward
-    device: str = "cuda"  # on "cpu", attention skips its masked half
+    device: str = "cuda"  # on "cpu", attention is plain by default, and no message is hidden
+    flops_efficiency: float | None = None  # if the share of `flops` is not `efficiency`
+    host_time: float = 0.0  # the least for a block's forward and backward, however little its work
 
     def __post_init__(self) -> None:
         whole_number("gpus_per_node", self.gpus_per_node, 1)
@@ -47,37 +38,12 @@ class Hardware:
             object.__setattr__(self, "memory_bandwidth", self.flops / 150)
         # No real device is outside these limits, so a figure beyond them is in another unit.
         for name, unit in _UNITS.items():
-            check_number(name, value := getattr(self, name))
+            if (value := getattr(self, name)) is None and name == "flops_efficiency":
+                continue
+            check_number(name, value)
             least, most, example = _LIMITS[unit]
             if isinstance(value, bool) or not least <= value <= most:
                 raise UsageError(f"{name} is {value}; give it {unit}, as in {example}")
-
-    def _among(self, ranks: int, stride: int, world_size: int) -> Wire:
-        """For collectives among `ranks` that lie `stride` apart. Consecutive ranks share a node.
-
-        A group that spans nodes goes in two levels, and each of its members in a node carries its
-        own share across. A round's latency is that of a tree.
-        """
-        together = ranks  # in one node
-        if self._spans_nodes(ranks * stride, world_size):
-            together = math.gcd(ranks, self.gpus_per_node // math.gcd(stride, self.gpus_per_node))
-        nodes = ranks // together
-        latency = math.ceil(math.log2(together)) * self.intra_node_latency
-        latency += math.ceil(math.log2(nodes)) * self.inter_node_latency
-        inside = (together - 1) * nodes / self.intra_node_bandwidth
-        across = (nodes - 1) / self.inter_node_bandwidth
-        bandwidth = (ranks - 1) / (inside + across) if ranks > 1 else math.inf
-        return Wire(latency, self.efficiency * bandwidth)
-
-    def _between(self, ranks: int, stride: int, world_size: int) -> Wire:
-        """For messages between neighbours in such a group. The slowest pair sets the pace."""
-        if self._spans_nodes(ranks * stride, world_size):
-            return Wire(self.inter_node_latency, self.efficiency * self.inter_node_bandwidth)
-        return Wire(self.intra_node_latency, self.efficiency * self.intra_node_bandwidth)
-
-    def _spans_nodes(self, span: int, world_size: int) -> bool:
-        """Whether some run of `span` ranks lies in two nodes."""
-        return world_size > self.gpus_per_node and self.gpus_per_node % span > 0
 
 
 _UNITS = {
@@ -85,8 +51,9 @@ _UNITS = {
     "flops": "in FLOP/s",
     **dict.fromkeys(("intra_node_bandwidth", "inter_node_bandwidth"), "in bytes per second"),
     "memory_bandwidth": "in bytes per second",
-    **dict.fromkeys(("intra_node_latency", "inter_node_latency", "layer_overhead"), "in seconds"),
-    "efficiency": "as a share",
+    **dict.fromkeys(("intra_node_latency", "inter_node_latency"), "in seconds"),
+    **dict.fromkeys(("layer_overhead", "host_time"), "in seconds"),
+    **dict.fromkeys(("efficiency", "flops_efficiency"), "as a share"),
 }
 _LIMITS = {
     "in bytes": (1e6, 1e18, "80e9"),
@@ -96,25 +63,43 @@ _LIMITS = {
     "as a share": (0.01, 1, "0.7"),
 }
 
-# The SXM cards with 80 GB, eight to a node on NVLink, with an InfiniBand card each.
-#           FLOP/s in 16 bits, and in more   memory    NVLink   InfiniBand
+
+class DataSheet(NamedTuple):
+    """An SXM card, of which a node has eight on NVLink, each with a network card of its own."""
+
+    gigabytes: float  # of memory, which the sheet counts in 2³⁰ bytes
+    half_flops: float  # in 16 bits, with no sparsity
+    full_flops: float  # in more
+    memory_bandwidth: float
+    nvlink: float
+    network: float
+    # These two are on no data sheet. docs/planning.md says where they come from.
+    flops_efficiency: float
+    host_time: float
+
+
+USABLE = 0.99  # of a card's memory; the driver keeps the rest
 DATA_SHEETS = {
-    "a100": (312e12, 19.5e12, 2.039e12, 300e9, 25e9),
-    "h100": (989e12, 67e12, 3.35e12, 450e9, 50e9),
+    "a100": DataSheet(80, 312e12, 19.5e12, 2.039e12, 300e9, 25e9, 0.88, 0),
+    "h100": DataSheet(80, 989e12, 67e12, 3.35e12, 450e9, 50e9, 0.65, 5e-3),
+    "h200": DataSheet(141, 989e12, 67e12, 4.8e12, 450e9, 50e9, 0.65, 5e-3),
+    "b200": DataSheet(180, 2250e12, 75e12, 7.7e12, 900e9, 50e9, 0.65, 5e-3),
 }
 
 
 def from_data_sheet(name: str, dtype: str) -> Hardware:
-    half, full, memory_bandwidth, nvlink, network = DATA_SHEETS[name]
+    sheet = DATA_SHEETS[name]
     return Hardware(
-        memory=80e9,
-        flops=half if dtype.endswith("16") else full,
-        memory_bandwidth=memory_bandwidth,
+        memory=round(USABLE * sheet.gigabytes * 2**30),
+        flops=sheet.half_flops if dtype.endswith("16") else sheet.full_flops,
+        memory_bandwidth=sheet.memory_bandwidth,
         gpus_per_node=8,
-        intra_node_bandwidth=nvlink,
+        intra_node_bandwidth=sheet.nvlink,
         intra_node_latency=3e-6,
-        inter_node_bandwidth=network,
+        inter_node_bandwidth=sheet.network,
         inter_node_latency=1e-5,
+        flops_efficiency=sheet.flops_efficiency,
+        host_time=sheet.host_time,
     )
 
 

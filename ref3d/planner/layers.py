@@ -1,227 +1,308 @@
-"""What one layer of a GPT costs one rank, for one micro-batch.
+"""What each kind of layer costs one rank, for one micro-batch. Nothing here is a formula.
 
-The shards are the real model's. The formulas restate what its ops keep and send, and a property
-test holds them to the counts of real runs.
+The real layers run on paper, in a real pipeline `Stage`, through F, B and W. They do so for one row
+and for two. Every cost is a fixed part plus so much for each row, so that gives all other sizes.
 """
 
-import math
-from dataclasses import dataclass, replace
-from functools import cached_property, lru_cache
-from typing import Generic, NamedTuple, TypeVar
+import contextlib
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass, field
+from functools import partial
+from typing import Any, NamedTuple
 
 import numpy as np
 
-from ref3d.arrays import as_dtype, wide_dtype
-from ref3d.comm.direct import all_gather_bytes, all_reduce_bytes, reduce_scatter_bytes
-from ref3d.kernels.cpu import TILE
-from ref3d.models import GPT, GPTConfig
-from ref3d.nn import Parameter
-from ref3d.sharding.placements import Replicate, even_sizes
+from ref3d.nn.context_parallel import cp_method
+from ref3d.nn.layer_tape import Gradients, uniform_gradient
+from ref3d.nn.module import named_parameters
+from ref3d.nn.trees import Tree, leaves, tree_map
+from ref3d.pipeline.activations import Activations
+from ref3d.pipeline.stage import Layer, Microbatch, Stage
+from ref3d.planner.paper.ledger import Call, Ledger, current
+from ref3d.planner.paper.ranks import PaperMesh
+from ref3d.planner.workload import Workload
+from ref3d.sharding.placements import Partial
+from ref3d.tensor import Mesh, ParallelTensor
+from ref3d.tensor.autograd import Leaf, recording, selective, setting
 from ref3d.training import Layout
-from ref3d.training.model import Model
-
-ID_BYTES = 4  # `ref3d train` passes token ids as int32
-
-T = TypeVar("T")
-
-
-class Layers(NamedTuple, Generic[T]):
-    """One value for each kind of layer. The head includes the loss."""
-
-    embedding: T
-    block: T
-    head: T
-
-
-class Work(NamedTuple):
-    """Of one action in one layer."""
-
-    flops: int = 0  # in matmuls
-    activations: int = 0  # bytes that the kernels make, or go through again
-    weights: int = 0  # bytes of weights and their gradients that are read or written
-    sent: int = 0  # bytes, on tp
-    rounds: int = 0  # an all-reduce has two
-
-
-def together(*parts: Work) -> Work:
-    return Work(*map(sum, zip(*parts)))
-
-
-class Cost(NamedTuple):
-    work: tuple[Work, Work, Work]  # F, B and W
-    kept: int  # bytes, from F to B
-    recomputed: int  # more bytes, during B
-    postponed: int  # bytes, from B to W
-
-
-@dataclass(frozen=True)
-class Workload:
-    """A step of AdamW on `batch_size` sequences."""
-
-    config: GPTConfig
-    batch_size: int
-    seq_len: int
-    device: str
-
-    def __hash__(self) -> int:
-        return self._hash
-
-    @cached_property
-    def _hash(self) -> int:
-        """A search looks its workload up in caches a million times."""
-        return hash((self.config, self.batch_size, self.seq_len, self.device))
-
-    @cached_property
-    def dtype(self) -> np.dtype:
-        return as_dtype(self.config.dtype)
-
-    @cached_property
-    def itemsize(self) -> int:
-        return self.dtype.itemsize
-
-    @cached_property
-    def parameters(self) -> int:
-        embedding, block, head = shards(self.config, 1, 0).sizes
-        tied = self.config.tied * self.config.vocab * self.config.width
-        return embedding + self.config.layers * block + head - tied
-
-
-class Shards(NamedTuple):
-    """The lengths of one tensor rank's shards."""
-
-    kv_heads: int
-    group: int
-    head_dim: int
-    hidden: int
-    vocab: int
-    sizes: Layers[int]  # parameters; a tied table counts in both of its layers
-    replicated: Layers[int]  # those of them that every tensor rank has
-
-
-@lru_cache(maxsize=1024)
-def shards(config: GPTConfig, tp: int, rank: int) -> Shards:
-    one_block = replace(config, layers=1, unwindowed_layers=(), dense_layers=())
-    model = Model.on_paper(lambda mesh: GPT(mesh, one_block).layers, Layout(tp=tp))
-
-    def shape(name: str) -> tuple[int, ...]:
-        return model.weights[name].sharding.local_shape((0, 0, rank))
-
-    def count(weights: list[Parameter]) -> int:
-        return sum(weight.sharding.local_size((0, 0, rank)) for weight in weights)
-
-    weights = [list(layer.weights) for layer in model.stages[0]]
-    kv_heads, slots, head_dim, _ = shape("blocks.0.attention.qkv.weight")
-    return Shards(
-        kv_heads,
-        slots - 2,
-        head_dim,
-        shape("blocks.0.mlp.down.weight")[1],
-        shape("embedding.tokens.weight")[0],
-        Layers(*map(count, weights)),
-        Layers(*(count([w for w in own if w.placements["tp"] == Replicate()]) for own in weights)),
-    )
+from ref3d.training.batches import cut_inputs
 
 
 class Cut(NamedTuple):
     """All that a layer's cost depends on, of the layout and of the rank."""
 
-    rows: int  # sequences in the micro-batch
-    tp: int
-    tp_rank: int
-    sequence_parallel: bool
-    recompute: str
-
-    def own_tokens(self, seq_len: int) -> int:
-        """Those that this rank holds between layers."""
-        if not self.sequence_parallel:
-            return self.rows * seq_len
-        return self.rows * even_sizes(seq_len, self.tp)[self.tp_rank]
+    tp: int = 1
+    cp: int = 1
+    ep: int = 1
+    cp_method: str = "ring"
+    sequence_parallel: bool = False
+    recompute: str = "none"
+    rank: int = 0  # among the ep × cp × tp that share a micro-batch
 
 
-@lru_cache(maxsize=16384)
-def layer_costs(workload: Workload, cut: Cut) -> Layers[Cost]:
-    config, seq, size = workload.config, workload.seq_len, workload.itemsize
-    own, width = shards(config, cut.tp, cut.tp_rank), config.width
-    tokens, own_tokens = cut.rows * seq, cut.own_tokens(seq)
-    wide = wide_dtype(as_dtype(config.dtype)).itemsize
-
-    # Bytes of activations. `stream` is what passes from layer to layer, and `whole` is the same
-    # with all its tokens, as a matmul needs it.
-    stream, whole = own_tokens * width * size, tokens * width * size
-    norm, mask = stream + own_tokens * size, own_tokens * width * bool(config.dropout)
-    embedding_weights, block_weights, head_weights = (count * size for count in own.sizes)
-
-    def all_reduce(count: int, itemsize: int) -> Work:
-        return Work(sent=all_reduce_bytes(count, itemsize, cut.tp, cut.tp_rank), rounds=2)
-
-    # Where a pair of column- and row-parallel layers begins and ends. Backward swaps the two.
-    enter, leave, enter_ids = Work(), all_reduce(tokens * width, size), Work()
-    if cut.sequence_parallel:
-        enter = Work(sent=all_gather_bytes(stream, cut.tp), rounds=1)
-        leave = Work(sent=reduce_scatter_bytes(whole, stream), rounds=1)
-        enter_ids = Work(sent=all_gather_bytes(own_tokens * ID_BYTES, cut.tp), rounds=1)
-
-    ids = tokens * ID_BYTES
-    embedding = Cost(
-        (
-            together(enter_ids, Work(activations=whole), leave),
-            together(Work(activations=stream), enter),
-            Work(weights=3 * embedding_weights),
-        ),
-        kept=ids + mask,
-        recomputed=0,
-        postponed=ids + whole + (config.family == "gpt2") * stream // max(1, cut.rows),
+def cut_of(layout: Layout, rank: int = 0) -> Cut:
+    return Cut(
+        layout.tp,
+        layout.cp,
+        layout.ep,
+        layout.cp_method,
+        layout.sequence_parallel,
+        layout.recompute,
+        rank,
     )
 
-    heads, gated = own.kv_heads * own.group, config.family == "llama"
-    qkv, mixed = own.kv_heads * (own.group + 2) * own.head_dim, heads * own.head_dim
-    inner = qkv + mixed + (2 + gated) * own.hidden  # the features on the far side of its 4 matmuls
-    scores = cut.rows * heads * _scores(seq, workload.device)
-    matmuls, product = 2 * tokens * width * inner, 2 * scores * own.head_dim
-    # Under sequence parallelism a matmul's gathered input is not kept: W gathers it again.
-    operands = 2 * stream + tokens * inner * size
-    probabilities = scores * (size + bool(config.dropout))
-    made = 2 * (norm + mask) + operands + probabilities + gated * seq * 8  # rotary positions
 
-    pairs = enter, leave, enter, leave
-    forward = together(Work(matmuls + 2 * product, made, block_weights), *pairs)
-    backward = together(Work(matmuls + 4 * product, made, block_weights), *pairs)
-    again, kept = {
-        "none": (Work(), made),
-        "selective": (Work(product, probabilities), made - probabilities),
-        "full": (forward, stream),
-    }[cut.recompute]
-    block = Cost(
-        (
-            forward,
-            together(again, backward),
-            together(Work(matmuls, weights=3 * block_weights), enter, enter),
-        ),
-        kept,
-        recomputed=made - probabilities if cut.recompute == "full" else 0,
-        postponed=operands + 2 * whole,
+class Work(NamedTuple):
+    """Of one action in one layer."""
+
+    flops: int
+    attention_flops: int
+    streamed: int
+    touched: int
+    calls: tuple[Call, ...]
+
+
+class Cost(NamedTuple):
+    """The sizes are in bytes."""
+
+    work: tuple[Work, ...]  # F, B and W
+    kept: int  # from F to B
+    probabilities: int  # attention's part of that, or of the next
+    recomputed: int  # more, during B
+    postponed: int  # from B to W
+    rise_in_forward: int  # of the bytes of all arrays that exist, at the worst moment
+    rise_in_backward: int
+    output: int  # what F hands to the next layer
+    input_gradient: int  # what B hands to the one before
+
+    @property
+    def temporary(self) -> int:
+        """What exists for a moment, beside what is held."""
+        return max(0, self.rise_in_forward - self.kept, self.rise_in_backward - self.recomputed)
+
+
+class Shard(NamedTuple):
+    """A rank's part of one weight, before ZeRO cuts it again."""
+
+    size: int
+    dtype: np.dtype
+    is_trained: bool
+    partial_on: tuple[str, ...]  # the axes on which its gradient arrives Partial
+
+
+class Profile(NamedTuple):
+    """An entry for each kind."""
+
+    costs: tuple[Cost, ...]
+    shards: tuple[tuple[Shard, ...], ...]
+
+
+class Profiler:
+    """Runs the layers of one workload, and remembers what it has found."""
+
+    def __init__(self, workload: Workload) -> None:
+        self.workload = workload
+        self._profiles: dict[tuple[Cut, int], Profile] = {}
+        self.kinds = self._find_kinds()  # of each layer, and last of the loss
+        self.counts = tuple(map(self.kinds.count, range(max(self.kinds) + 1)))
+        layers = [*workload.dense.functions.values(), None]
+        # Whether a kind is a block, and not an embedding, a head or the loss.
+        self.is_block = [
+            getattr(layers[self.kinds.index(kind)], "counts_as_layer", kind != self.kinds[-1])
+            for kind in range(len(self.counts))
+        ]
+
+    def profile(self, cut: Cut, rows: int = 1) -> Profile:
+        """`rows` are one rank's."""
+        if (cut, rows) not in self._profiles:
+            if rows in (1, 2):
+                self._profiles[cut, rows] = self._run(cut, rows)
+            else:
+                one, two = self.profile(cut, 1), self.profile(cut, 2)
+                self._profiles[cut, rows] = one._replace(costs=_in_line(one.costs, two.costs, rows))
+        return self._profiles[cut, rows]
+
+    def _find_kinds(self) -> tuple[int, ...]:
+        """Layers are of a kind if they are built alike, and are given alike tensors."""
+        workload = self.workload
+        sharded = Cut(tp=min(2, workload.most_shards("tp")))  # so that placements can differ too
+        with self._on_paper(sharded, rows=1) as (mesh, microbatch, _):
+            alike = [workload.likenesses[number] for number in workload.first_alike]
+            functions = dict(zip(alike, workload.some_layers(mesh, workload.first_alike)))
+            outputs: dict[Any, Tree] = {}
+            kinds = []
+            x = microbatch.inputs
+            for name, like in zip(workload.dense.functions, workload.likenesses):
+                given = tuple((each.sharding, each.dtype, each.requires_grad) for each in leaves(x))
+                if (like, given) not in outputs:
+                    layer = _layer(name, functions[like], "none")
+                    outputs[like, given] = _LayerRun(mesh, layer, microbatch).forward(x)
+                x = outputs[like, given]
+                kinds.append(list(outputs).index((like, given)))
+        return *kinds, len(outputs)
+
+    def _run(self, cut: Cut, rows: int) -> Profile:
+        kinds = self.kinds
+        firsts = [kinds.index(kind) for kind in range(len(self.counts))]
+        lasts = [len(kinds) - 1 - kinds[::-1].index(kind) for kind in range(len(self.counts))]
+        names = list(self.workload.dense.functions)
+
+        with self._on_paper(cut, rows) as (mesh, microbatch, loss):
+            functions = self.workload.some_layers(mesh, firsts[:-1])
+            layers = [_layer(names[n], each, cut.recompute) for n, each in zip(firsts, functions)]
+            runs = [_LayerRun(mesh, layer, microbatch) for layer in [*layers, loss]]
+
+            # A kind gets the input of its first layer, and the gradient of its last.
+            outputs: list[Tree] = []
+            for run, number in zip(runs, firsts):
+                outputs.append(
+                    run.forward(outputs[kinds[number - 1]] if number else microbatch.inputs)
+                )
+            gradients: dict[int, Gradients] = {}
+            for number in sorted(lasts, reverse=True):
+                is_loss = number == len(kinds) - 1
+                given = (
+                    [uniform_gradient(outputs[-1], 1)] if is_loss else gradients[kinds[number + 1]]
+                )
+                gradients[kinds[number]] = runs[kinds[number]].backward(given)
+        return Profile(tuple(run.cost for run in runs), tuple(run.shards for run in runs))
+
+    @contextlib.contextmanager
+    def _on_paper(self, cut: Cut, rows: int) -> Iterator[tuple[Mesh, Microbatch, Layer]]:
+        workload = self.workload
+        layout = Layout(tp=cut.tp, cp=cut.cp, ep=cut.ep, sequence_parallel=cut.sequence_parallel)
+        mesh = PaperMesh(layout.mesh_shape, cut.rank)
+        # ref3d's "full" includes "selective". A GPU is planned as Megatron-LM, whose does not.
+        drops_probabilities = cut.recompute == "selective" or (
+            cut.recompute == "full" and workload.device == "cpu"
+        )
+        inputs, targets = workload.batch(rows * cut.ep, cut.cp)
+        with (
+            setting(current, Ledger(workload.device, workload.attention)),
+            setting(recording, True),
+            setting(selective, drops_probabilities),
+            setting(cp_method, cut.cp_method),
+        ):
+            [microbatch] = cut_inputs(inputs, mesh, layout, key=0)
+            replicated = tree_map(partial(ParallelTensor.from_dense, mesh=mesh), targets)
+            yield (
+                mesh,
+                microbatch,
+                Layer("loss", lambda outputs: workload.loss(outputs, replicated)),
+            )
+
+
+def _layer(name: str, function: Any, recompute: str) -> Layer:
+    weights = list(named_parameters({name: function}).values())
+    for weight in weights:
+        vars(weight)["local"] = weight.mesh.xp.empty(
+            weight.sharding.local_shape(weight.mesh.position), weight.dtype
+        )
+    return Layer(
+        name, function, weights, recompute == "full" and getattr(function, "counts_as_layer", True)
     )
 
-    matmul, logits = 2 * tokens * width * own.vocab, tokens * own.vocab
-    # For each token the loss also keeps a total, its target's column and two flags.
-    made = norm + stream + logits * wide + tokens * (wide + 8 + 2)
-    loss = all_reduce(tokens, wide), all_reduce(2 * tokens, wide)
-    head = Cost(
-        (
-            together(enter, Work(matmul, made, head_weights), *loss),
-            together(Work(matmul, made, head_weights), leave),
-            together(Work(matmul, weights=3 * head_weights), enter),
-        ),
-        kept=made,
-        recomputed=0,
-        postponed=stream + logits * size,
-    )
-    return Layers(embedding, block, head)
+
+@dataclass
+class _Held(Activations):
+    history: list[int] = field(default_factory=list)
+
+    def hold(self, holder: object, values: list[Any]) -> None:
+        super().hold(holder, values)
+        self.history.append(self.bytes_held)
 
 
-def _scores(seq_len: int, device: str) -> int:
-    """The pairs of a query and a key that attention computes, for one head of one sequence."""
-    if device != "cpu":
-        return seq_len**2
-    tiles, rest = divmod(seq_len, TILE)
-    return TILE**2 * math.comb(tiles + 1, 2) + rest * seq_len
+class _LayerRun:
+    """One layer, as a stage by itself."""
+
+    cost: Cost
+    shards: tuple[Shard, ...]
+
+    def __init__(self, mesh: Mesh, layer: Layer, microbatch: Microbatch) -> None:
+        self._layer = layer
+        self._microbatch = microbatch
+        self._held = _Held(None)
+        self._stage = Stage(
+            mesh, [layer], False, self._held, lambda _: contextlib.nullcontext(), lambda _: None
+        )
+        self._work: list[Work] = []
+        self._rises: list[int] = []  # of the bytes alive, during each action
+
+    def forward(self, x: Tree) -> Tree:
+        current.get().probabilities = 0
+        y = self._act(lambda: self._stage.forward(self._microbatch, x))
+        self._probabilities = current.get().probabilities
+        self._output = _bytes(y)
+        return y
+
+    def backward(self, gradients: Gradients) -> Gradients:
+        """B, and then W."""
+        returned = self._act(lambda: self._stage.backward(self._microbatch, gradients, True))
+        self._act(lambda: self._stage.backward_weights(self._microbatch))
+
+        # The stage has held something after F, after recomputing if it did, after B and after W.
+        kept, *recomputing, postponed, _ = self._held.history
+        self.cost = Cost(
+            work=tuple(self._work),
+            kept=kept,
+            probabilities=self._probabilities,
+            recomputed=recomputing[0] - kept if recomputing else 0,
+            postponed=postponed,
+            rise_in_forward=self._rises[0],
+            rise_in_backward=self._rises[1],
+            output=self._output,
+            input_gradient=_bytes(returned),
+        )
+        self.shards = tuple(map(_shard, self._layer.weights))
+        return returned
+
+    def _act(self, action: Callable[[], Any]) -> Any:
+        ledger = current.get()
+        ledger.flops = ledger.attention_flops = ledger.streamed = ledger.touched = 0
+        ledger.calls = []
+        before = ledger.most_alive = ledger.alive
+        result = action()
+        self._rises.append(ledger.most_alive - before)
+        self._work.append(
+            Work(
+                ledger.flops,
+                ledger.attention_flops,
+                ledger.streamed,
+                ledger.touched,
+                _merged(ledger.calls),
+            )
+        )
+        return result
+
+
+def _shard(weight: Any) -> Shard:
+    gradient = weight.origin.take() if isinstance(weight.origin, Leaf) else None
+    placements = gradient.sharding.by_axis() if gradient else {}
+    partial_on = tuple(axis for axis, placement in placements.items() if placement == Partial())
+    return Shard(weight.local.size, weight.dtype, weight.requires_grad, partial_on)
+
+
+def _bytes(tree: Tree) -> int:
+    return sum(each.local.nbytes for each in leaves(tree))
+
+
+def _merged(calls: list[Call]) -> tuple[Call, ...]:
+    """An all-reduce stays by itself, since what it sends depends on how its length divides."""
+    merged: dict[Any, Call] = {}
+    for number, call in enumerate(calls):
+        key = number if call.kind == "all_reduce" else call[:3]
+        so_far = merged.get(key, call._replace(times=0, elements=0))
+        merged[key] = call._replace(
+            times=so_far.times + 1, elements=so_far.elements + call.elements
+        )
+    return tuple(merged.values())
+
+
+def _in_line(one: Any, two: Any, rows: int) -> Any:
+    """From the costs of one row and of two, those of `rows`. They are nested tuples."""
+    if isinstance(one, int):
+        return max(0, one + (two - one) * (rows - 1))
+    if not isinstance(one, tuple):
+        return one
+    parts = (_in_line(a, b, rows) for a, b in zip(one, two, strict=True))
+    return one._make(parts) if hasattr(one, "_make") else tuple(parts)

@@ -23,8 +23,9 @@ from ref3d.errors import UnavailableError
 from ref3d.models import GPT, GPTConfig
 from ref3d.nn import cross_entropy
 from ref3d.planner.hardware import Hardware
-from ref3d.planner.layers import Workload
+from ref3d.planner.layers import Profiler
 from ref3d.planner.timing import Clock
+from ref3d.planner.workload import Workload
 from ref3d.training import Layout, Trainer
 from ref3d.training.memory import physical_memory
 
@@ -53,14 +54,16 @@ def measure(ranks: int, dtype: str) -> Hardware:
         inter_node_bandwidth=bandwidth,
         inter_node_latency=small / 2,
         efficiency=1,
-        layer_overhead=tiny / (2 * (TINY[0].layers + 2)),
+        layer_overhead=tiny / (2 * (TINY[0].layers + 3)),
         device="cpu",
     )
 
+    config, rows = LARGER
+    workload = Workload.of_gpt(replace(config, dtype=dtype), rows, config.seq_len)
+    profiler = Profiler(workload.on("cpu", "plain"))
+
     def predicted(memory_bandwidth: float) -> float:
-        config, rows = LARGER
-        workload = Workload(replace(config, dtype=dtype), rows, config.seq_len, "cpu")
-        clock = Clock(workload, replace(hardware, memory_bandwidth=memory_bandwidth))
+        clock = Clock(profiler, replace(hardware, memory_bandwidth=memory_bandwidth))
         return clock.simulate(Layout()).seconds
 
     rest = max(larger - predicted(1e20), larger / 20)

@@ -1,25 +1,30 @@
-"""`plan`: the ranked layouts, and one sentence on what limits the best."""
+"""`plan`: check what is asked, search, and say what was found."""
 
 import math
 import os
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, replace
 from typing import Any
 
 from ref3d import limits
 from ref3d.errors import UsageError, UsageTypeError, check_choice, whole_number
 from ref3d.models import GPTConfig
+from ref3d.nn import cross_entropy
 from ref3d.pipeline.assignment import layers_per_stage
-from ref3d.planner import search
+from ref3d.planner import fitting, search, verdict
+from ref3d.planner.estimate import USUAL_AXES, Estimate, estimate
 from ref3d.planner.hardware import DATA_SHEETS, Hardware, from_data_sheet, from_file
-from ref3d.planner.layers import Workload
+from ref3d.planner.layers import Profiler
 from ref3d.planner.local import measure
-from ref3d.planner.search import AXES, CHOICES, Estimate
-from ref3d.planner.timing import Clock, step_flops
-from ref3d.sharding.drawing import format_size
+from ref3d.planner.space import CHOICES, Space
+from ref3d.planner.timing import Clock
+from ref3d.planner.workload import ATTENTIONS, Workload, default_attention
+from ref3d.tensor import Mesh
 from ref3d.training import Layout
-
-MINOR = 0.1  # a share of the step that is too small to be called its limit
+from ref3d.training.batches import as_batch
+from ref3d.training.layout import AXES
+from ref3d.training.loss_probe import Loss
+from ref3d.training.model import Layers
 
 
 @dataclass(frozen=True)
@@ -30,82 +35,144 @@ class Ranking:
     verdict: str
     parameters: int
     hardware: Hardware
-    fewest_gpus: int | None = None  # if nothing fits, and some number would do
+    fewest_gpus: int | None = None  # if nothing fits, and some number was found to do
 
 
 def plan(
-    config: GPTConfig,
+    config: GPTConfig | Callable[[Mesh], Layers],
     *,
     gpus: int,
     batch_size: int,
     hardware: str | os.PathLike[str] | Hardware = "a100",
     seq_len: int | None = None,
     top: int = 10,
+    attention: str | None = None,
+    example: tuple[Any, Any] | None = None,
+    loss: Loss = cross_entropy,
     **fixed: Any,
 ) -> Ranking:
     """Rank the layouts for training this model with AdamW on `gpus` ranks.
 
-    `hardware` is "a100", "h100", "local", a TOML file or a `Hardware`. Fields of `Layout` that
-    are given, such as `tp=8`, stay fixed, and the rest are searched.
+    The model is a `GPTConfig`, or a `Trainer`'s `make_layers` with its `loss` and an `example` of
+    its (inputs, targets), of which only the shapes and dtypes count.
+
+    `hardware` is "a100", "h100", "h200", "b200", "local", a TOML file or a `Hardware`. `attention`
+    is "fused", as by default on GPUs, or "plain". Fields of `Layout` that are given, such as
+    `tp=8`, stay fixed, and the rest are searched.
     """
-    if not isinstance(config, GPTConfig):
-        raise UsageTypeError(f"plan takes a GPTConfig, such as load_config(name), not {config!r}")
-    seq_len = config.seq_len if seq_len is None else seq_len
+    workload = workload_of(config, batch_size, seq_len, example, loss)
+    return rank(workload, gpus, hardware, top, attention, fixed)
+
+
+def workload_of(
+    model: Any,
+    batch_size: int,
+    seq_len: int | None,
+    example: Any = None,
+    loss: Loss = cross_entropy,
+) -> Workload:
+    limits.check_size("batch_size", batch_size)
+    if isinstance(model, GPTConfig):
+        if example is not None:
+            raise UsageError("a GPTConfig's batch is token ids; give seq_len, and no example")
+        seq_len = limits.check_size("seq_len", model.seq_len if seq_len is None else seq_len)
+        model.check_seq_len(seq_len)
+        return replace(Workload.of_gpt(model, batch_size, seq_len), loss=loss)
+
+    if not callable(model) or not callable(loss):
+        raise UsageTypeError(
+            "plan takes a GPTConfig, such as load_config(name), or a function from a mesh to "
+            f"layers with a function as its loss; not {model!r}"
+        )
+    if not isinstance(example, tuple | list) or len(example) != 2 or seq_len is not None:
+        raise UsageError(
+            "to plan your own layers, pass example=(inputs, targets) as for Trainer.step, and no "
+            "seq_len; one row of each is enough"
+        )
+    inputs, targets = map(as_batch, example, ("inputs", "targets"))
+    return Workload(model, loss, inputs, targets, batch_size)
+
+
+@search.without_collection()
+def rank(
+    workload: Workload,
+    gpus: int,
+    hardware: Any,
+    top: int,
+    attention: str | None,
+    fixed: Mapping[str, Any],
+    refusal: Callable[[Layout], str | None] = lambda layout: None,
+) -> Ranking:
+    """`refusal` says why the system that is to run the plan cannot take a layout, if it cannot."""
     if whole_number("gpus", gpus, 1) > limits.CLUSTER_RANKS:
         raise UsageError(f"cannot plan for {gpus:,} GPUs; use {limits.CLUSTER_RANKS:,} or fewer")
-    for name, size in {"batch_size": batch_size, "seq_len": seq_len, "top": top}.items():
-        limits.check_size(name, size)
-    config.check_seq_len(seq_len)
-    fixed = _check_fixed(fixed, config, gpus)
-    if config.experts is not None:
+    limits.check_size("top", top)
+    check_choice("attention", attention or ATTENTIONS[0], ATTENTIONS)
+    fixed = _check_fixed(fixed, workload, gpus)
+    cluster = _cluster(hardware, workload.dtype, gpus)
+    workload = workload.on(cluster.device, attention or default_attention(cluster.device))
+
+    space = Space(workload, cluster, fixed, accepts=lambda layout: refusal(layout) is None)
+    leanest = [layout for mesh in space.meshes(gpus) for layout in space.layouts(mesh)]
+    if not leanest:
         raise UsageError(
-            "the planner has no model of experts, and would count this one as dense; "
-            "`ref3d train` shows each rank's share of the weights before it starts"
-        )
-    cluster = _cluster(hardware, config.dtype, gpus)
-    # The two 16-bit floats take the same room, and bfloat16 is slow to load.
-    config = replace(config, dtype=config.dtype.replace("bfloat", "float"))
-    workload = Workload(config, batch_size, seq_len, cluster.device)
-    meshes = search.meshes(workload, gpus, fixed)
-    candidates = [layout for mesh in meshes for layout in search.layouts(workload, mesh, fixed)]
-    if not candidates:
-        raise UsageError(
-            f"with these layout flags, {gpus} GPUs make more stages than the {config.layers} "
-            "layers, or too long a schedule; fix fewer flags, or change --gpus"
+            f"with these layout flags, {gpus} GPUs make more stages than the "
+            f"{workload.counted_layers} layers, or too long a schedule; fix fewer flags, or "
+            "change --gpus"
         )
 
-    clock = Clock(workload, cluster)
-    if rows := search.fastest(clock, candidates, "microbatches" not in fixed, top):
-        return Ranking(rows, _what_limits(rows[0], clock), workload.parameters, cluster)
-    candidates = search.with_whole_batches(workload, candidates, fixed)
-    nearest = search.estimate(clock, search.smallest(workload, candidates))
-    fewest, advice = None, "More ranks would share the same memory; use a smaller model or batch."
-    if hardware != "local":
-        fewest, advice = _what_would_do(clock, gpus, fixed)
-    needs, has = nearest.memory.total + nearest.buffer_bytes, cluster.memory
-    verdict = (
-        f"Nothing fits: the fullest rank needs {format_size(needs)} at best, which is "
-        f"{format_size(needs - has)} more than its {format_size(has)}. {advice}"
-    )
-    return Ranking([nearest], verdict, workload.parameters, cluster, fewest)
+    clock = Clock(Profiler(workload), cluster)
+    if rows := search.fastest(clock, space, leanest, top):
+        said = verdict.what_limits(rows[0], clock)
+        if rows[0].tight:
+            roomy = search.fastest(clock, space, leanest, top=1, may_be_tight=False)
+            said += " " + verdict.about_tightness(rows[0], roomy[0] if roomy else None)
+        return Ranking(rows, said, workload.parameters, cluster)
+
+    layout = fitting.nearest(clock.profiler, space, gpus)
+    if layout is None:
+        reason = next(filter(None, map(refusal, leanest)), "the leanest do not fit")
+        raise UsageError(f"that system can run no such layout of {gpus} GPUs; for one, {reason}")
+    nearest = estimate(clock, layout)
+    said, fewest = verdict.nothing_fits(nearest, clock, space, may_add_gpus=hardware != "local")
+    return Ranking([nearest], said, workload.parameters, cluster, fewest)
 
 
-def _check_fixed(given: Mapping[str, Any], config: GPTConfig, gpus: int) -> dict[str, Any]:
+def _check_fixed(given: Mapping[str, Any], workload: Workload, gpus: int) -> dict[str, Any]:
     fixed = {name: value for name, value in given.items() if value is not None}
     for name in fixed:
-        check_choice("layout field to fix", name, (*CHOICES, "gradient_dtype"))
+        check_choice("layout field to fix", name, CHOICES)
+    # What is left open gets values that agree with the rest, so that `Layout` can check that.
     some: dict[str, Any] = {"schedule": "interleaved" if "chunks" in fixed else "1f1b"}
-    layout = Layout(**some | fixed)
+    some |= fixed
+    counts = some.pop("stage_layers", None)
+    layout = Layout(**some)
+    stages = layout.shortened().make_schedule().stages
+    layers = workload.counted_layers
+    if isinstance(counts, list | tuple):
+        takes_chunks = layout.schedule in ("interleaved", "round-robin")
+        knows_stages = fixed.keys() >= {"pp", "schedule"} and (
+            "chunks" in fixed or not takes_chunks
+        )
+        like = layout if knows_stages else Layout(pp=max(1, len(counts)))
+        fixed["stage_layers"] = replace(like, stage_layers=counts).stage_layers
+        layers_per_stage(layers, len(counts), layout.pp, counts)
+    else:
+        replace(layout, stage_layers=counts)
+        if stages not in (1, layers + 2):  # the search may make stages of the embedding and head
+            layers_per_stage(layers, stages, layout.pp)
     if not isinstance(layout.schedule, str):  # one's own schedule settles these
         fixed |= {"schedule": layout.schedule, "pp": layout.pp}
         fixed["microbatches"] = layout.schedule.microbatches
-    layers_per_stage(config.layers, layout.shortened().make_schedule().stages, layout.pp)
-    axes = {axis: fixed[axis] for axis in AXES if axis in fixed}
-    if gpus % (ranks := math.prod(axes.values())) or (len(axes) == 3 and ranks != gpus):
+
+    axes = {axis: fixed[axis] for axis in dict.fromkeys((*USUAL_AXES, *AXES)) if axis in fixed}
+    ranks = math.prod(axes.values())
+    is_whole_mesh = axes.keys() >= set(USUAL_AXES)
+    if gpus % ranks or (is_whole_mesh and ranks != gpus):
         named = " × ".join(f"{axis}={size}" for axis, size in axes.items())
         raise UsageError(
-            f"cannot arrange {gpus} GPUs with {named}; tp × pp × dp must equal --gpus, "
-            f"so use {'' if len(axes) == 3 else 'a multiple of '}{ranks} GPUs, or change those"
+            f"cannot arrange {gpus} GPUs with {named}; the axes must multiply to --gpus, "
+            f"so use {'' if is_whole_mesh else 'a multiple of '}{ranks} GPUs, or change those"
         )
     return fixed
 
@@ -119,43 +186,3 @@ def _cluster(hardware: Any, dtype: str, gpus: int) -> Hardware:
         return measure(gpus, dtype)
     name = str(hardware).lower()
     return from_data_sheet(name, dtype) if name in DATA_SHEETS else from_file(hardware)
-
-
-def _what_limits(best: Estimate, clock: Clock) -> str:
-    layout, hardware = best.layout, clock.hardware
-    flops = [step_flops(clock.workload, kind) for kind in ("none", layout.recompute)]
-    computing = 1 - best.bubble - sum(best.communication_share.values())
-    losses = {
-        "the pipeline's bubble": best.bubble,
-        "recomputation": computing * (1 - flops[0] / flops[1]),
-    }
-    groups = {"tp": layout.tp, "pp": layout.tp * layout.pp, "dp": layout.world_size}
-    for axis, share in best.communication_share.items():
-        crosses = hardware._spans_nodes(groups[axis], layout.world_size)
-        losses[f"communication on {axis}{', between nodes' * crosses}"] = share
-    what, idle = max(losses, key=losses.__getitem__), _idle_ranks(layout, clock.workload)
-    if idle:
-        return f"The best layout is limited by {idle}; use fewer GPUs, or give them more work."
-    if losses[what] < MINOR:
-        return f"The best layout is limited by arithmetic, which takes {computing:.0%} of the step."
-    return f"The best layout is limited by {what}: it takes {losses[what]:.0%} of the step."
-
-
-def _idle_ranks(layout: Layout, workload: Workload) -> str | None:
-    config, rows = workload.config, workload.batch_size
-    if layout.dp > rows:
-        return f"its batch: {layout.dp} replicas have only {rows} sequences to share"
-    if layout.tp > (heads := config.kv_heads or config.heads):
-        return f"its heads: {layout.tp} tensor ranks have only {heads} key-value heads to share"
-    return None
-
-
-def _what_would_do(clock: Clock, gpus: int, fixed: dict[str, Any]) -> tuple[int | None, str]:
-    workload, capacity = clock.workload, clock.hardware.memory
-    batch = f"a batch of {workload.batch_size:,}"
-    if fewest := search.fewest_gpus(workload, capacity, fixed):
-        return fewest, f"The fewest GPUs that would do for {batch} is {fewest:,}."
-    if fixed and (fewest := search.fewest_gpus(workload, capacity, {})):
-        advice = "Fix fewer layout flags" + " and add GPUs" * (fewest > gpus)
-        return fewest, f"{advice}: the fewest that would then do for {batch} is {fewest:,} GPUs."
-    return None, "No number of GPUs would do; use a smaller model or --seq-len."

@@ -1,25 +1,33 @@
 """A step's time, from one physical model.
 
-a layer's action  =  FLOPs / FLOP rate  +  bytes touched / memory bandwidth  +  overhead
-                     +  its collectives, which overlap with nothing
-a step            =  the schedule, simulated with those times and the delay between stages
-                     +  the gradients' sum  +  the update
+    a layer's action  =  FLOPs / FLOP rate  +  other kernels' bytes / memory bandwidth  +  overhead
+                         +  its collectives, but for those that a GPU can hide behind it,
+                         or else the time that the host needs to start it all, if that is longer
+    a step            =  the schedule, simulated with those times and the delay between stages
+                         +  what is left of the gradients' sum  +  the update
+
+A GPU's network works while it computes. So a message is hidden, as far as it can be, if the work
+beside it does not need it: the ring's next block, ZeRO's next weights, and finished gradients.
 """
 
-from functools import lru_cache, partial
+from functools import lru_cache
 from typing import NamedTuple
 
 from ref3d.pipeline import Schedule, make_schedule
 from ref3d.pipeline.simulator import end_times
-from ref3d.planner.counts import gradient_itemsize, held_parameters, state_bytes
-from ref3d.planner.hardware import Hardware, Wire
-from ref3d.planner.layers import Cut, Layers, Work, Workload, layer_costs, shards, together
-from ref3d.planner.stages import count_microbatches, cut_of, stages_of, total
+from ref3d.planner.exact import bytes_of_call
+from ref3d.planner.hardware import Hardware
+from ref3d.planner.layers import Cost, Cut, Profiler, Work, cut_of
+from ref3d.planner.network import Group, groups_of
+from ref3d.planner.stages import Load, count_microbatches, most_rows, stages_of, total
+from ref3d.planner.state import Precision, State, of_kinds, of_load, of_shard
 from ref3d.training import Layout
+from ref3d.training.layout import AXES
 
-# How often a byte of activations or of optimizer state is read or written, each time that a
-# kernel makes it or needs it. With `Hardware.efficiency`, this is fitted: see docs/planning.md.
-PASSES = 5
+# docs/planning.md says where each of these comes from.
+PASSES = 7  # over each activation, in forward and in backward, beyond those of a run on paper
+FUSED_ATTENTION_SPEED = 0.6  # its FLOP rate, as a share of a matmul's
+HOST_TIME_OF_A_PEER = 0.4  # what each further rank on tp adds to `Hardware.host_time`, as a share
 
 LONGEST = 4096  # forwards in a schedule that is simulated whole
 
@@ -27,10 +35,18 @@ LONGEST = 4096  # forwards in a schedule that is simulated whole
 class Time(NamedTuple):
     """Seconds, by what they go to."""
 
-    compute: float = 0
-    tp: float = 0
-    pp: float = 0
+    matmuls: float = 0
+    attention: float = 0
+    memory: float = 0  # passing over it
+    host: float = 0  # waiting for kernels to be started
+    update: float = 0
+    # Collectives, as far as they are not hidden.
+    dp_replicate: float = 0
     dp: float = 0
+    pp: float = 0
+    ep: float = 0
+    cp: float = 0
+    tp: float = 0
 
 
 class Timing(NamedTuple):
@@ -38,35 +54,65 @@ class Timing(NamedTuple):
     busy: Time  # on average over the pipeline's ranks; the rest is the bubble
 
 
+class Setting(NamedTuple):
+    """All that the time of a layer depends on, but for the rows."""
+
+    cut: Cut
+    sizes: tuple[int, ...]  # of all axes
+    zero: int
+    precision: Precision
+
+    @staticmethod
+    def of(layout: Layout) -> "Setting":
+        sizes = layout.dp_replicate, layout.dp, layout.pp, layout.ep, layout.cp, layout.tp
+        return Setting(cut_of(layout), sizes, layout.zero, Precision.of(layout))
+
+
+class Actions(NamedTuple):
+    """Each has an entry for each kind of layer."""
+
+    parts: list[Time]  # of F, B and W together
+    f: list[float]
+    b: list[float]
+    w: list[float]
+    whole: list[float]
+
+
 class Clock:
     """Times the layouts of one workload on one cluster."""
 
-    def __init__(self, workload: Workload, hardware: Hardware) -> None:
-        self.workload, self.hardware = workload, hardware
+    def __init__(self, profiler: Profiler, hardware: Hardware) -> None:
+        self.profiler = profiler
+        self.workload = profiler.workload
+        self.hardware = hardware
+        self._overlaps = hardware.device != "cpu"  # on a CPU, sending is work for the same core
+        self._groups = lru_cache(maxsize=None)(lambda sizes: groups_of(hardware, sizes))
         self._actions = lru_cache(maxsize=None)(self._time_actions)
         self._ending = lru_cache(maxsize=None)(self._time_ending)
-        self._makespan = lru_cache(maxsize=None)(_makespan)
+        self._makespan = lru_cache(maxsize=None)(makespan)
+
+    def groups(self, layout: Layout) -> dict[str, Group]:
+        return self._groups(tuple(getattr(layout, axis) for axis in AXES))
 
     def simulate(self, layout: Layout) -> Timing:
-        workload, stages = self.workload, stages_of(self.workload, layout)
-        microbatches, scale, cut = self._microbatches(layout)
-        gradient = gradient_itemsize(workload, layout)
-        actions, seconds, _ = self._actions(
-            cut, layout.pp, layout.dp, max(1, layout.zero), gradient
-        )
-        f, b, w = ([scale * total(layers, each) for layers in stages.layers] for each in seconds)
+        stages = stages_of(self.profiler, layout)
+        setting = Setting.of(layout)
+        count, rows, scale = self._microbatches(layout)
+        actions = self._actions(setting, rows)
+        f, b, w = ([scale * total(own, each) for own in stages.counts] for each in actions[1:4])
         if not stages.splits_backward:
             b = [sum(pair) for pair in zip(b, w)]
-        message = scale * cut.own_tokens(workload.seq_len) * workload.config.width
-        wire = self.hardware._between(layout.pp, layout.tp, layout.world_size)
-        delay = wire.seconds(message * workload.itemsize, 1)
-        pipeline = layout.schedule, layout.pp, layout.chunks
-        makespan = self._makespan(*pipeline, microbatches, (*map(tuple, (f, b, w)),), delay)
 
-        ending, model = self._end(layout, gradient), Layers(1, workload.config.layers, 1)
-        work = [_sum(*kinds) for kinds in zip(*actions)]
-        busy = Time(*(scale * microbatches * total(model, each) / layout.pp for each in zip(*work)))
-        return Timing(makespan + sum(ending), _sum(busy, ending))
+        costs = self.profiler.profile(setting.cut, rows).costs
+        message = max((costs[own[-1]].output for own in stages.kinds[:-1] if own), default=0)
+        delay = self.groups(layout)["pp"].neighbours.seconds(scale * message)
+        by_stage = tuple(f), tuple(b), tuple(w)
+        span = self._makespan(layout.schedule, layout.pp, layout.chunks, count, by_stage, delay)
+
+        ending = self._last_to_end(layout, setting, rows)
+        share = scale * count / layout.pp
+        busy = (share * total(self.profiler.counts, each) for each in zip(*actions.parts))
+        return Timing(span + sum(ending), _sum(Time(*busy), ending))
 
     def at_least(self, layout: Layout, or_larger: bool = False) -> float:
         """A quick lower bound: a rank waits for its first input, and then never again.
@@ -74,119 +120,166 @@ class Clock:
         `or_larger` makes it hold for all larger micro-batches too. They wait longer, and can at
         best work as quickly as a single one.
         """
-        workload = self.workload
-        gradient = gradient_itemsize(workload, layout)
+        stages = stages_of(self.profiler, layout)
+        setting = Setting.of(layout)
         if or_larger:  # a single micro-batch's gradients are not widened
-            gradient = min(gradient, workload.itemsize)
-        where = layout.pp, layout.dp, max(1, layout.zero), gradient
-        stages, (count, scale, cut) = stages_of(workload, layout), self._microbatches(layout)
-        _, (f, _, _), whole = self._actions(cut, *where)
+            setting = setting._replace(precision=Precision(layout.gradient_dtype, False))
+        count, rows, scale = self._microbatches(layout)
+        actions = self._actions(setting, rows)
         # Unless W may come later, its last gradient must also go back through the ranks before.
-        passage = scale * (f if stages.splits_backward else whole).block
+        passage = actions.f if stages.splits_backward else actions.whole
+        working = count * scale
         if or_larger:
-            cut = cut._replace(rows=-(-workload.batch_size // layout.dp))
-            count, scale, whole = 1, 1, self._actions(cut, *where)[-1]
-        loads = stages.loads.items()
-        span = max(count * scale * total(load, whole) + ahead * passage for load, ahead in loads)
-        return span + sum(self._end(layout, gradient))
+            working, rows = 1, most_rows(self.workload, layout)
+        whole = self._actions(setting, rows).whole
+        span = max(
+            working * total(load.counts, whole) + scale * total(ahead, passage)
+            for load, (_, ahead) in stages.distinct.items()
+        )
+        return span + (0 if or_larger else sum(self._last_to_end(layout, setting, rows)))
 
-    def _microbatches(self, layout: Layout) -> tuple[int, float, Cut]:
-        """How many there are; the average one's share of the largest; and how that one is cut."""
+    def _microbatches(self, layout: Layout) -> tuple[int, int, float]:
+        """How many there are, the rows of the largest, and the average one's share of those."""
         count = count_microbatches(self.workload, layout)
-        rows = -(-self.workload.batch_size // layout.dp)
+        rows = most_rows(self.workload, layout)
         largest = -(-rows // count)
-        return count, rows / count / largest, cut_of(layout, largest)
+        return count, largest, rows / count / largest
 
-    def _time_actions(
-        self, cut: Cut, pp: int, dp: int, zero: int, gradient: int
-    ) -> tuple[list[Layers[Time]], list[Layers[float]], Layers[float]]:
-        """F, B and W in each kind of layer: in parts; in all; and the three together."""
-        workload, (on_tp, on_dp) = self.workload, self._wires(cut.tp, pp, dp)
-        sizes = shards(workload.config, cut.tp, 0).sizes
-        # ZeRO 3 gathers a layer's weights for F and B, and ZeRO 2 scatters its gradients after W.
-        rounds = zero == 3, zero == 3, zero >= 2
-        widths = 1, 1, gradient / workload.itemsize
+    # One layer
 
-        def time(action: int, work: Work, parameters: int) -> Time:
-            moved = self._moved(parameters, dp) * widths[action]
-            return Time(
-                self.compute(work) + self.hardware.layer_overhead * (action < 2),
-                tp=on_tp.seconds(work.sent, work.rounds),
-                dp=on_dp.seconds(moved, 1) * rounds[action],
-            )
+    def _time_actions(self, setting: Setting, rows: int) -> Actions:
+        groups = self._groups(setting.sizes)
+        costs = self.profiler.profile(setting.cut, rows).costs
+        states = of_kinds(self.profiler, setting.cut, setting.precision)
+        tp = min(setting.cut.tp, self.hardware.gpus_per_node)
+        host = self.hardware.host_time * (1 + HOST_TIME_OF_A_PEER * (tp - 1))
+        times = []
+        for cost, state, is_block in zip(costs, states, self.profiler.is_block):
+            f, b, w = self._time_layer(cost, groups)
 
-        costs = layer_costs(workload, cut)
-        actions = [
-            Layers(*(time(action, cost.work[action], size) for cost, size in zip(costs, sizes)))
-            for action in range(3)
-        ]
-        seconds = [Layers(*map(sum, layers)) for layers in actions]
-        return actions, seconds, Layers(*map(sum, zip(*seconds)))
+            # ZeRO 3 gathers the weights for F and for B. ZeRO 2 and 3 scatter the gradients.
+            gather = groups["dp"].gather(state.weights) if setting.zero == 3 else 0
+            scatter = groups["dp"].gather(state.gradients) if setting.zero >= 2 else 0
+            spare = max(0.0, sum(f) - gather)  # of another micro-batch's F
+            f = f._replace(dp=self._exposed(gather, sum(f)))
+            b = b._replace(dp=self._exposed(gather + scatter, sum(b) + sum(w) + spare))
+            # The host queues a block's kernels while the GPU runs them, and may be the slower.
+            late = (host if is_block else 0) - sum(f) - sum(b) - sum(w)
+            if late > 0:
+                f = f._replace(host=f.host + late / 2)
+                b = b._replace(host=b.host + late / 2)
+            times.append((f, b, w))
+        parts = [_sum(*own) for own in times]
+        f_seconds, b_seconds, w_seconds = ([sum(each) for each in own] for own in zip(*times))
+        return Actions(parts, f_seconds, b_seconds, w_seconds, list(map(sum, parts)))
 
-    def compute(self, work: Work) -> float:
-        hardware, touched = self.hardware, PASSES * work.activations + work.weights
-        assert hardware.memory_bandwidth
+    def _time_layer(self, cost: Cost, groups: dict[str, Group]) -> tuple[Time, Time, Time]:
+        """F, B and W, with the layer's own collectives."""
+        forward, backward, of_weights = cost.work
+        passes = self._through_memory(
+            PASSES * ((cost.recomputed or cost.kept) - cost.probabilities)
+        )
+        overhead = Time(memory=passes, host=self.hardware.layer_overhead)
+        again = Time(memory=passes if cost.recomputed else 0)
         return (
-            work.flops / hardware.flops + touched / hardware.memory_bandwidth
-        ) / hardware.efficiency
-
-    def _end(self, layout: Layout, gradient: int) -> Time:
-        loads = tuple(stages_of(self.workload, layout).loads)
-        mesh = layout.tp, layout.pp, layout.dp
-        return self._ending(*mesh, layout.zero, layout.sequence_parallel, loads, gradient)
-
-    def _time_ending(
-        self,
-        tp: int,
-        pp: int,
-        dp: int,
-        zero: int,
-        summed_on_tp: bool,
-        loads: tuple[Layers[int]],
-        gradient: int,
-    ) -> Time:
-        """What follows the last backward, on the rank with the most weights."""
-        workload, config = self.workload, self.workload.config
-        own, (on_tp, on_dp) = shards(config, tp, 0), self._wires(tp, pp, dp)
-        held = partial(held_parameters, workload, tp)
-        load = max(loads, key=held)
-        part = 1 / dp if zero else 1
-        wider = gradient / workload.itemsize
-        # Half an all-reduce of gradients is a round, and so is an all-gather of weights.
-        rounds = [(wider, wider), (wider, 1), (1,), ()][zero]
-        update = Work(
-            activations=int(held(load) * state_bytes(config.dtype, gradient, zero, dp)[2])
-        )
-        replicated = self._moved(total(load, own.replicated) * part, tp) * wider
-        table = own.vocab * config.width * part * gradient
-        tied_apart = config.tied and not any(load.embedding and load.head for load in loads)
-        return Time(
-            self.compute(update),
-            tp=2 * on_tp.seconds(replicated, 1) * summed_on_tp,
-            pp=self.hardware._between(pp, tp, tp * pp * dp).seconds(table, 2) * tied_apart,
-            dp=sum(on_dp.seconds(self._moved(held(load), dp) * each, sum(load)) for each in rounds),
+            _sum(self._time_work(forward, groups), overhead),
+            _sum(self._time_work(backward, groups), overhead, again),
+            self._time_work(of_weights, groups),
         )
 
-    def _wires(self, tp: int, pp: int, dp: int) -> tuple[Wire, Wire]:
-        world = tp * pp * dp
-        return self.hardware._among(tp, 1, world), self.hardware._among(dp, tp * pp, world)
+    def _time_work(self, work: Work, groups: dict[str, Group]) -> Time:
+        rate = self.hardware.flops * (self.hardware.flops_efficiency or self.hardware.efficiency)
+        speed = FUSED_ATTENTION_SPEED if self.workload.attention == "fused" else 1
+        attention = work.attention_flops / rate / speed
+        # A matmul with few rows waits for its weights, and not for its arithmetic.
+        matmuls = max(work.flops / rate, self._through_memory(work.streamed) - attention)
 
-    def _moved(self, parameters: float, ranks: int) -> float:
-        """The bytes that a rank sends to gather these, or to scatter them."""
-        return parameters * self.workload.itemsize * (ranks - 1) / ranks
+        waiting = dict.fromkeys(AXES, 0.0)
+        passing = dict.fromkeys(AXES, 0.0)  # round a ring, while attention goes on
+        for call in work.calls:
+            group = groups[call.axis]
+            sent = bytes_of_call(call, group.size)
+            if call.kind == "send":
+                passing[call.axis] += group.neighbours.seconds(sent, call.times)
+            elif call.kind == "all_to_all":
+                waiting[call.axis] += group.all_to_all.seconds(sent, call.times)
+            else:
+                rounds = 2 if call.kind == "all_reduce" else call.times
+                waiting[call.axis] += group.ring.seconds(sent, rounds)
+        exposed = (waiting[axis] + self._exposed(passing[axis], attention) for axis in AXES)
+        return Time(matmuls, attention, self._through_memory(work.touched), 0, 0, *exposed)
+
+    def _through_memory(self, touched: float) -> float:
+        assert self.hardware.memory_bandwidth
+        return touched / self.hardware.memory_bandwidth / self.hardware.efficiency
+
+    def _exposed(self, sending: float, beside: float) -> float:
+        return max(0.0, sending - beside) if self._overlaps else sending
+
+    # After the last backward
+
+    def _last_to_end(self, layout: Layout, setting: Setting, rows: int) -> Time:
+        """A later rank ends its backward sooner, by as long as the ranks before it then need."""
+        actions = self._actions(setting, rows)
+        endings = []
+        for load, (ahead, _) in stages_of(self.profiler, layout).distinct.items():
+            summing, rest = self._ending(setting, load)
+            head_start = total(ahead, actions.b)
+            backward = total(load.counts, actions.b) + total(load.counts, actions.w)
+            seconds = sum(summing)
+            # ZeRO 2 and 3 have their last sums to make when there is nothing left to hide behind.
+            exposed = self._exposed(seconds, head_start + (backward if setting.zero < 2 else 0))
+            endings.append(
+                (exposed + sum(rest), exposed / seconds if seconds else 0, summing, rest)
+            )
+        _, share, summing, rest = max(endings)
+        return _sum(Time(*(share * each for each in summing)), rest)
+
+    def _time_ending(self, setting: Setting, load: Load) -> tuple[Time, Time]:
+        """The sums of the gradients; and what must wait for all of those."""
+        groups = self._groups(setting.sizes)
+        state: State = of_load(self.profiler, setting.cut, setting.precision, load)
+        zero = setting.zero
+        own_part = 1 / groups["dp"].size if zero else 1
+
+        def all_reduce(axis: str, whole: float) -> float:
+            return 2 * groups[axis].gather(whole * own_part)
+
+        on_dp = {0: 2, 1: 1}.get(zero, 0) * groups["dp"].gather(state.gradients)
+        summing = Time(
+            dp=on_dp,
+            dp_replicate=all_reduce("dp_replicate", state.gradients),
+            ep=all_reduce("ep", state.on_ep),
+            cp=all_reduce("cp", state.on_cp),
+            tp=all_reduce("tp", state.on_tp),
+        )
+
+        shards = self.profiler.profile(setting.cut).shards
+        tied = sum(
+            of_shard(shards[kind][place], setting.precision).gradients for kind, place in load.tied
+        )
+        # The norm reads the gradients. The update reads them too, and rewrites all the rest.
+        touched = own_part * (2 * state.gradients + 2 * state.optimizer + 2 * state.trained)
+        rest = Time(
+            update=self._through_memory(touched),
+            pp=groups["pp"].neighbours.seconds(tied * own_part, 2) if tied else 0,
+            dp=groups["dp"].gather(state.trained) if zero in (1, 2) else 0,
+        )
+        return summing, rest
 
 
-def step_flops(workload: Workload, recompute: str) -> float:
+def step_flops(profiler: Profiler, recompute: str) -> float:
     """Of the whole model's matmuls, with those that are recomputed."""
-    costs = layer_costs(workload, Cut(workload.batch_size, 1, 0, False, recompute))
-    return total(Layers(1, workload.config.layers, 1), (together(*c.work).flops for c in costs))
+    costs = profiler.profile(Cut(recompute=recompute), profiler.workload.batch_size).costs
+    each = (sum(work.flops + work.attention_flops for work in cost.work) for cost in costs)
+    return total(profiler.counts, each)
 
 
 def _sum(*times: Time) -> Time:
     return Time(*map(sum, zip(*times)))
 
 
-def _makespan(
+def makespan(
     schedule: str | Schedule,
     pp: int,
     chunks: int | None,

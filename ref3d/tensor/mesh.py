@@ -27,6 +27,8 @@ class Mesh:
     """
 
     is_inside_local_map = False  # if so, it is the mesh of one rank that the local parts are on
+    # The planner's mesh has only one of its ranks, and so makes up the result of each move.
+    move_on_paper: Any = None
 
     def __init__(self, comm: Communicator | None = None, /, **axes: int) -> None:
         if comm is None:

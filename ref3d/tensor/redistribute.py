@@ -12,7 +12,9 @@ def redistribute(
 ) -> Array:
     """This rank's array under `target`, given its array under `source`. The rest is for traces."""
     for move in real_moves(source, target):
-        if mesh.recorder:
+        if mesh.move_on_paper:
+            local = mesh.move_on_paper(local, move)
+        elif mesh.recorder:
             local = _make_traced_move(local, move, mesh, why, name)
         else:
             local = make_move(local, move, mesh)

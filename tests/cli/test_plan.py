@@ -1,4 +1,5 @@
 import json
+import re
 
 import pytest
 
@@ -67,7 +68,7 @@ def test_a_config_json_is_planned_though_ref3d_cannot_run_its_rotary_scaling(ref
     (tmp_path / "config.json").write_text(json.dumps(LLAMA_3_70B))
     out = ref3d(f"plan --model {tmp_path}/config.json --gpus 64 --tp 8 --hardware h100 --top 2")
     assert "70,553,706,496 parameters" in out and "× 4,096 tokens" in out
-    assert out.count("--tp 8") == 2 and "The best layout is limited by" in out
+    assert out.count("  --tp 8") == 2 and "The best layout is limited by" in out
     assert "has --layers 80" in ref3d(f"plan --model {tmp_path} --gpus 8 --layers 3", code=2)
     assert "no file" in ref3d(f"plan --model {tmp_path}/other.json --gpus 8", code=2)
 
@@ -112,3 +113,26 @@ def test_a_bad_hardware_file_names_the_key(ref3d, tmp_path, old, new, message):
 
 def test_plan_needs_a_size(ref3d):
     assert "add --gpus" in ref3d("plan", code=2)
+
+
+def test_a_whole_runs_days_and_gpu_hours_and_where_its_time_and_memory_go(ref3d):
+    command = "plan --family llama --width 1024 --seq-len 512 --experts 4 --ep 4 --dp 2 --top 1"
+    [row] = ref3d(f"{command} --tokens 1e9 --json")
+    steps = -(-(10**9) // (16 * 512))
+    assert (row["ep"], row["cp"], row["dp_replicate"]) == (4, 1, 1)
+    assert row["gpu_hours"] == pytest.approx(8 * 24 * row["days"])
+    assert row["days"] == pytest.approx(steps * row["step_seconds"] / 86400)
+
+    _, time, memory, *_ = re.split("time goes|And its memory.*|Flags", ref3d(command))
+    assert "waiting on ep" in time
+    for bars in time, memory:
+        assert bars.count("█") + bars.count("░") == 40
+
+
+def test_emit_gives_the_best_layout_that_the_system_can_run(ref3d):
+    command = "plan --family llama --layers 6 --heads 6 --width 768 --gpus 4 --batch-size 16"
+    assert ref3d(f"{command} --tp 4 --json")[0]["tp"] == 4  # ref3d can cut 6 heads in 4
+    assert "can run no such layout" in ref3d(f"{command} --tp 4 --emit megatron", code=2)
+    assert "--tensor-model-parallel-size 2" in ref3d(f"{command} --tp 2 --emit megatron")
+    assert "tensor_parallel_degree = 2" in ref3d(f"{command} --tp 2 --emit torchtitan")
+    assert "leave one of them out" in ref3d(f"{command} --emit megatron --json", code=2)

@@ -1,5 +1,6 @@
 """Figures from the papers, from one model of the hardware."""
 
+import numpy as np
 import pytest
 
 from ref3d.models import GPTConfig
@@ -24,7 +25,7 @@ def gpt(heads, width, layers):
 def test_megatrons_parameters_flops_and_speed(row):
     billions, heads, h, layers, tp, pp, gpus, batch, tflops = row
     fixed = {"tp": tp, "pp": pp, "schedule": "1f1b", "recompute": "full", "zero": 0}
-    fixed["gradient_dtype"] = "float16"
+    fixed |= {"gradient_dtype": "float16", "attention": "plain"}
     fixed |= {"sequence_parallel": False, "microbatches": batch * tp * pp // gpus}
     ranking = plan(gpt(heads, h, layers), gpus=gpus, batch_size=batch, **fixed)
     [found] = ranking.rows
@@ -45,3 +46,51 @@ def test_zeros_model_state_for_7_5_billion_parameters_on_64_replicas():
         assert state == psi * [16, 4 + 12 / 64, 2 + 14 / 64, 16 / 64][zero]
         assert state * 7.5e9 / psi == pytest.approx(published, rel=0.003)
         assert ranking.rows[0].fits == (zero > 0)
+
+
+def llama(**shape):
+    return GPTConfig(family="llama", dtype="bfloat16", **{"tied": False} | shape)
+
+
+LLAMA_405B = llama(
+    layers=126, width=16384, heads=128, kv_heads=8, hidden=53248, vocab=128256, seq_len=131072
+)
+
+
+# Grattafiori et al. 2024, Table 4.
+@pytest.mark.parametrize(
+    ("cp", "dp", "seq_len", "tflops"),
+    [(1, 64, 8192, 430), (1, 128, 8192, 400), (16, 8, 131072, 380)],
+)
+def test_llama_3s_layouts_fit_and_run_at_their_speed(cp, dp, seq_len, tflops):
+    fixed = {"tp": 8, "cp": cp, "pp": 16, "dp": dp, "schedule": "interleaved", "top": 1}
+    if cp == 1:  # of which the paper says that nothing was recomputed
+        fixed |= {"recompute": "none", "zero": 2}
+    sizes = {"gpus": 8 * cp * 16 * dp, "batch_size": 2**24 // seq_len, "seq_len": seq_len}
+    ranking = plan(LLAMA_405B, hardware="h100", **sizes, **fixed)
+    [row] = ranking.rows
+    assert ranking.parameters == 405_853_388_800
+    assert row.fits
+    assert row.tflops_per_gpu == pytest.approx(tflops, rel=0.15)
+
+
+def test_runs_that_hugging_face_measured_on_h100s():
+    """Four of those for the Ultra-Scale Playbook (2025), of the size that nothing was fitted to."""
+    config = llama(layers=32, width=4096, heads=32, hidden=14336, vocab=131072, seq_len=4096)
+    runs = {  # (dp, tp, pp, sequences in a micro-batch): (seconds, GiB reserved)
+        (2, 2, 2, 2): (18.68, 62.65),
+        (8, 1, 4, 1): (4.74, 61.47),
+        (8, 4, 2, 4): (2.81, 50.01),
+        (4, 8, 4, 8): (2.07, 43.24),
+    }
+    errors = []
+    for (dp, tp, pp, rows), measured in runs.items():
+        fixed = {"dp": dp, "tp": tp, "pp": pp, "microbatches": 256 // dp // rows, "zero": 1}
+        fixed |= {"schedule": "1f1b", "recompute": "none", "stage_layers": "balanced"}
+        ranking = plan(config, gpus=dp * tp * pp, batch_size=256, hardware="h100", **fixed)
+        [row] = ranking.rows
+        assert ranking.parameters == 8_858_636_288 and row.fits
+        planned = row.step_seconds, (row.memory.total + row.buffer_bytes) / 2**30
+        errors.append(abs(np.divide(planned, measured) - 1))
+    of_time, of_memory = np.median(errors, axis=0)
+    assert of_time <= 0.1 and of_memory <= 0.15

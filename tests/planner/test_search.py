@@ -5,7 +5,7 @@ from dataclasses import replace
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
-from support import examples, plain_gpt_runs
+from support import examples
 
 from ref3d import Ref3dError
 from ref3d.models import GPTConfig
@@ -13,47 +13,131 @@ from ref3d.pipeline import make_schedule, simulate
 from ref3d.pipeline.schedules import SCHEDULES
 from ref3d.pipeline.simulator import end_times
 from ref3d.planner import Hardware, plan, search, timing
-from ref3d.planner.counts import Counts
 from ref3d.planner.hardware import from_data_sheet
-from ref3d.planner.layers import Workload
+from ref3d.planner.layers import Profiler
+from ref3d.planner.memory import least_needed
+from ref3d.planner.network import group_of
+from ref3d.planner.ranking import workload_of
+from ref3d.planner.space import Space
+from ref3d.testing.strategies import gpt_runs
 from ref3d.training import Layout
 
 A100 = from_data_sheet("a100", "bfloat16")
 MODEL = GPTConfig(vocab=32000, layers=9, heads=32, width=4096, seq_len=2048, dtype="bfloat16")
+LLAMA_8B = replace(MODEL, family="llama", layers=32, kv_heads=8, hidden=14336, vocab=128256)
 
 
-@pytest.mark.parametrize(("memory", "per_node"), [(80e9, 4), (11e9, 2)])
-def test_the_search_is_within_1_percent_of_trying_everything(memory, per_node):
+def every_layout(space, mesh):
+    for layout in space.layouts(mesh):
+        while layout:
+            yield from space.enlarged(layout)
+            layout = space.recomputing_more(layout)
+
+
+@pytest.mark.parametrize(
+    ("memory", "per_node", "config"),
+    [
+        (80e9, 4, MODEL),
+        (11e9, 2, MODEL),
+        (30e9, 2, replace(MODEL, layers=3, experts=2, seq_len=8192)),
+    ],
+)
+def test_the_search_is_within_1_percent_of_trying_everything(memory, per_node, config):
     hardware = replace(A100, memory=memory, gpus_per_node=per_node)
-    workload = Workload(MODEL, 12, MODEL.seq_len, "cuda")
-    clock, best = timing.Clock(workload, hardware), {}
-    for mesh in search.meshes(workload, 4, {}):
-        leanest = search.layouts(workload, mesh, {})
-        layouts = [layout for first in leanest for layout in search.enlarged(first)]
-        timed = sorted((clock.simulate(each).seconds, n) for n, each in enumerate(layouts))
-        for seconds, index in timed:
-            if Counts(workload, layouts[index]).nearly_needed() <= memory:
-                best[tuple(mesh.values())] = seconds
-                break
-    rows = plan(MODEL, gpus=4, batch_size=12, hardware=hardware).rows
+    workload = workload_of(config, 12, None)
+    clock = timing.Clock(Profiler(workload), hardware)
+    space = Space(workload, hardware, {})
+    best = {}
+    for mesh in space.meshes(4):
+        fitting = [
+            x for x in every_layout(space, mesh) if least_needed(clock.profiler, x) <= memory
+        ]
+        if fitting:
+            best[str(fitting[0].mesh_shape)] = min(clock.simulate(x).seconds for x in fitting)
+    rows = plan(config, gpus=4, batch_size=12, hardware=hardware, top=99).rows
     assert len(rows) == len(best) > 2
     assert [row.step_seconds for row in rows] == sorted(row.step_seconds for row in rows)
     for row in rows:
-        least = best[row.layout.tp, row.layout.pp, row.layout.dp]
+        least = best[str(row.layout.mesh_shape)]
         assert least <= row.step_seconds <= 1.01 * least
         assert row.fits and row.memory.total + row.buffer_bytes <= memory
 
 
-@examples(60)
-@given(plain_gpt_runs(), st.integers(1, 40))
+@examples(25)
+@given(gpt_runs(), st.integers(1, 40))
 def test_the_quick_bound_is_below_the_simulated_time(run, rows):
     config, layout = replace(run[0], width=run[0].heads * 512, seq_len=512), run[1]
-    clock = timing.Clock(Workload(config, rows, 512, "cuda"), replace(A100, gpus_per_node=2))
+    workload = workload_of(config, rows, None)
+    clock = timing.Clock(Profiler(workload), replace(A100, gpus_per_node=2, host_time=1e-3))
     seconds, busy = clock.simulate(layout)
     assert max(sum(busy), clock.at_least(layout)) <= seconds * (1 + 1e-9)
-    if rows % (layout.dp * layout.microbatches) == 0:
-        series = map(clock.at_least, search.enlarged(layout))
-        assert clock.at_least(layout, or_larger=True) <= min(series) * search.SLACK
+    if rows % (layout.replicas * layout.microbatches) == 0:
+        series = map(clock.at_least, Space(workload, A100, {}).enlarged(layout))
+        assert clock.at_least(layout, or_larger=True) <= min(series) * search.MARGIN
+
+
+def test_a_long_sequence_is_cut_if_nothing_else_would_fit():
+    config = replace(LLAMA_8B, layers=8, seq_len=2**19)
+    ranking = plan(config, gpus=32, batch_size=1, hardware="h100", tp=8, pp=1, top=1)
+    assert ranking.rows[0].fits and ranking.rows[0].cp == 4
+    assert "--cp 4" in ranking.rows[0].flags and ranking.rows[0].bytes_sent["cp"] > 0
+
+
+def test_a_mixture_does_only_its_chosen_experts_work_and_is_sharded_over_them():
+    dense = replace(LLAMA_8B, layers=2, hidden=2 * 1024)
+    mixture = replace(dense, experts=8, experts_per_token=2, expert_hidden=1024)
+    fixed = {"gpus": 8, "batch_size": 8, "tp": 1, "pp": 1, "zero": 0, "recompute": "none"}
+    [of_dense] = plan(dense, **fixed).rows
+    by_ep = {row.ep: row for row in plan(mixture, **fixed).rows}
+    assert by_ep.keys() == {1, 2, 4, 8}
+    experts = 2 * 8 * 3 * 1024 * 4096 * 2
+    assert by_ep[1].memory.weights - by_ep[8].memory.weights == experts * 7 // 8
+    flops = [row.tflops_per_gpu * row.step_seconds for row in (of_dense, by_ep[8])]
+    assert (flops[1] - flops[0]) * 1e12 == pytest.approx(2 * 6 * 2048 * 4096 * 8)  # the routers'
+
+
+def test_hybrid_sharding_wins_where_the_network_is_slow():
+    hardware = replace(A100, inter_node_bandwidth=2e9, memory=30e9)
+    rows = plan(
+        LLAMA_8B, gpus=32, batch_size=256, hardware=hardware, tp=1, pp=1, zero=3, microbatches=8
+    ).rows
+    assert [(row.dp_replicate, row.layout.dp) for row in rows] == [(4, 8), (1, 32)]
+    assert rows[0].bytes_sent["dp_replicate"] < rows[0].bytes_sent["dp"] / 10
+
+
+def test_stages_are_balanced_unless_the_whole_layout_is_given():
+    config = replace(LLAMA_8B, layers=12)
+    fixed = {"gpus": 4, "batch_size": 32, "pp": 4, "schedule": "1f1b", "recompute": "none"}
+    [searched] = plan(config, **fixed, top=1).rows
+    [whole] = plan(config, **fixed, microbatches=32, zero=0).rows
+    [given] = plan(config, **fixed, stage_layers=[4, 4, 3, 1], top=1).rows
+    assert (searched.layout.stage_layers, whole.layout.stage_layers) == ("balanced", None)
+    assert "--stage-layers 4,4,3,1" in given.flags
+    assert max(searched.step_seconds, given.step_seconds) < 0.9 * whole.step_seconds
+
+
+def test_mfu_leaves_recomputation_out_and_the_shares_make_up_the_step():
+    rows = plan(MODEL, gpus=2, batch_size=4, pp=2, schedule="1f1b", attention="plain").rows
+    assert [row.layout.recompute for row in rows] == ["none", "selective", "full"]
+    assert rows[0].mfu * 312 == pytest.approx(rows[0].tflops_per_gpu)
+    for row in rows:
+        assert row.mfu * row.step_seconds == pytest.approx(rows[0].mfu * rows[0].step_seconds)
+        shares = [*row.compute_share.values(), *row.communication_share.values(), row.bubble]
+        assert sum(shares) == pytest.approx(1)
+
+
+def test_a_tight_fit_is_said_to_be_so_with_the_fastest_layout_that_has_room():
+    def on(memory):
+        hardware = replace(A100, memory=memory)
+        return plan(MODEL, gpus=1, batch_size=1, hardware=hardware, top=1)
+
+    [roomy] = on(80e9).rows
+    assert not roomy.tight and "tight" not in on(80e9).verdict
+    card = roomy.memory.total + roomy.buffer_bytes - roomy.memory.activations // 2
+    ranking = on(card)
+    [row] = ranking.rows
+    assert row.fits and row.tight and row.memory.total + row.buffer_bytes == card
+    assert ranking.verdict.endswith("--recompute full")
 
 
 @pytest.mark.parametrize("name", SCHEDULES)
@@ -63,7 +147,7 @@ def test_a_long_schedule_is_extrapolated_to_within_1_percent(name, monkeypatch):
     even = (1.0,) * (schedule.stages - 1)
     costs = (*even, 1.2), (*even, 1.4), (*even, 1.0)
     whole = max(end_times(schedule, dict(zip("FBW", costs)), 0.1))
-    assert timing._makespan(name, 8, None, 99, costs, 0.1) == pytest.approx(whole, rel=0.01)
+    assert timing.makespan(name, 8, None, 99, costs, 0.1) == pytest.approx(whole, rel=0.01)
 
 
 @pytest.mark.parametrize("name", SCHEDULES)
@@ -78,9 +162,8 @@ def test_with_free_messages_and_even_stages_the_bubble_is_the_simulators(name):
 
 def test_dualpipe_v_is_tried_only_if_it_is_asked_for():
     def tried(**fixed):
-        mesh = {"tp": 1, "pp": 2, "dp": 1}
-        layouts = search.layouts(Workload(MODEL, 8, MODEL.seq_len, "cuda"), mesh, fixed)
-        return {layout.schedule for layout in layouts}
+        pipelines = Space(workload_of(MODEL, 8, None), A100, fixed).pipelines(pp=2)
+        return {each["schedule"] for each in pipelines}
 
     assert tried() == SCHEDULES.keys() - {"dualpipe-v"}
     assert tried(chunks=2) == {"interleaved", "round-robin", "zb-v"}
@@ -89,14 +172,14 @@ def test_dualpipe_v_is_tried_only_if_it_is_asked_for():
 
 def test_a_group_is_as_slow_as_the_wires_that_it_needs():
     hardware = replace(A100, efficiency=1)
-    assert hardware._among(8, 1, 64) == (3 * 3e-6, pytest.approx(300e9))
-    assert hardware._among(8, 8, 64) == (3 * 1e-5, pytest.approx(25e9))
+    assert group_of(hardware, 8, 1, 64).ring == (3 * 3e-6, pytest.approx(300e9))
+    assert group_of(hardware, 8, 8, 64).ring == (3 * 1e-5, pytest.approx(25e9))
     # Two nodes: 7/8 of the array goes inside, and half of each eighth goes across.
-    assert 15 / 16 / hardware._among(16, 1, 64).bandwidth == pytest.approx(
-        7 / 8 / 300e9 + 1 / 16 / 25e9
-    )
-    assert hardware._among(6, 1, 6).bandwidth == pytest.approx(300e9)
-    assert hardware._among(6, 1, 24).bandwidth < 100e9  # some groups of 6 lie in two nodes
+    two_nodes = group_of(hardware, 16, 1, 64)
+    assert 15 / 16 / two_nodes.ring.bandwidth == pytest.approx(7 / 8 / 300e9 + 1 / 16 / 25e9)
+    assert 15 / two_nodes.all_to_all.bandwidth == pytest.approx(7 / 300e9 + 8 / 25e9)
+    assert group_of(hardware, 6, 1, 6).ring.bandwidth == pytest.approx(300e9)
+    assert group_of(hardware, 6, 1, 24).ring.bandwidth < 100e9  # some groups lie in two nodes
 
 
 @pytest.mark.parametrize("fixed", [{}, {"zero": 0}, {"tp": 2, "recompute": "none"}, {"pp": 1}])
@@ -110,7 +193,7 @@ def test_if_nothing_fits_it_says_by_how_much_and_the_fewest_gpus_that_would_do(f
     [row], fewest = ranking.rows, ranking.fewest_gpus
     assert not row.fits
     assert f"{(row.memory.total + row.buffer_bytes - 6e9) / 1e9:.3g} GB more" in ranking.verdict
-    assert f"would do for a batch of 8 is {fewest}." in ranking.verdict
+    assert f"found to do for a batch of 8 is {fewest}." in ranking.verdict
     assert on(fewest).rows[0].fits
     assert not any(on(n).rows[0].fits for n in range(2, fewest, fixed.get("tp", 1)))
 
@@ -120,7 +203,18 @@ def test_fixed_flags_that_can_never_fit_are_blamed_and_so_is_an_impossible_model
     ranking = plan(MODEL, gpus=4, batch_size=8, hardware=small, dp=4, tp=1, pp=1, zero=0)
     assert "Fix fewer layout flags" in ranking.verdict
     ranking = plan(MODEL, gpus=4, batch_size=8, hardware=replace(A100, memory=1e6))
-    assert "No number of GPUs" in ranking.verdict and ranking.fewest_gpus is None
+    assert "with tp up to 16, pp up to 9, dp up to 8" in ranking.verdict
+    assert ranking.fewest_gpus is None
+
+
+def test_each_remedy_that_the_verdict_names_makes_it_fit():
+    options = {"gpus": 1, "batch_size": 1, "recompute": "none", "attention": "plain"}
+    config = replace(MODEL, seq_len=16384)
+    remedies = "without --recompute, or with --attention fused, or with --seq-len 4096."
+    assert remedies in plan(config, **options).verdict
+    for change in {"recompute": None}, {"attention": "fused"}, {"seq_len": 4096}:
+        assert plan(config, **options | change).rows[0].fits
+    assert not plan(config, **options, seq_len=8192).rows[0].fits
 
 
 @pytest.mark.parametrize(
@@ -151,10 +245,15 @@ def test_a_prime_number_of_gpus_leaves_ranks_idle_rather_than_giving_no_plan():
         ({"gpus": 16, "tp": 1, "dp": 1}, "more stages"),
         ({"schedule": "1f1b", "chunks": 2}, "1 chunk per rank"),
         ({"algorithm": "ring"}, "unknown layout field"),
+        ({"attention": "flash"}, "unknown attention"),
+        ({"tp": 2, "pp": 2, "dp": 2, "cp": 2}, "use 16 GPUs"),
+        ({"stage_layers": [4, 4]}, "add up to 8"),
+        ({"stage_layers": [4, 5], "pp": 4, "schedule": "1f1b"}, "given for 2 stages"),
+        ({"example": ([1], [1])}, "no example"),
         ({"gpus": 0}, "gpus must be 1 or more"),
         ({"gpus": 10**9}, "1,048,576 or fewer"),
         ({"seq_len": 4096}, "context is 2048"),
-        ({"hardware": "b300"}, "one of a100, h100 and local"),
+        ({"hardware": "b300"}, "one of a100, h100, h200, b200 and local"),
         ({"hardware": 5}, "hardware is a name"),
     ],
 )

@@ -1,0 +1,100 @@
+"""The bytes of weights, gradients and AdamW's state in a rank's load, quickly.
+
+ZeRO is taken to cut them evenly. For the few rows that are shown, `exact.py` lays out the shards.
+"""
+
+from collections.abc import Callable
+from functools import lru_cache
+from typing import NamedTuple
+
+import numpy as np
+
+from ref3d.arrays import Shape, is_half, wide_dtype
+from ref3d.nn import Parameter
+from ref3d.planner.layers import Cut, Profiler, Shard, cut_of
+from ref3d.planner.stages import Load
+from ref3d.sharding.placements import Shard as Sharded
+from ref3d.tensor import Mesh
+from ref3d.training import AdamW, Layout
+from ref3d.training.slots import Slots, slots_of
+from ref3d.training.zero import ZERO_TABLE
+
+
+class State(NamedTuple):
+    """Bytes on one rank, as if there were no ZeRO."""
+
+    weights: int = 0
+    trained: int = 0  # those of the weights that have gradients
+    gradients: int = 0
+    optimizer: int = 0
+    # Those of the gradients that must be summed on each of these axes, besides the replicas'.
+    on_ep: int = 0
+    on_cp: int = 0
+    on_tp: int = 0
+
+    def held(self, layout: Layout) -> float:
+        sizes = self.weights, self.gradients, self.optimizer
+        lies = ZERO_TABLE[layout.zero]
+        return sum(size / layout.dp if how is Sharded else size for size, how in zip(sizes, lies))
+
+
+class Precision(NamedTuple):
+    """All that the gradients' dtypes depend on."""
+
+    gradient_dtype: str | None
+    accumulates: bool
+
+    @staticmethod
+    def of(layout: Layout) -> "Precision":
+        return Precision(layout.gradient_dtype, layout.asked_microbatches > 1)
+
+
+def states_of_kinds(profiler: Profiler, layout: Layout) -> tuple[State, ...]:
+    return of_kinds(profiler, cut_of(layout), Precision.of(layout))
+
+
+def state_of(profiler: Profiler, layout: Layout, load: Load) -> State:
+    return of_load(profiler, cut_of(layout), Precision.of(layout), load)
+
+
+@lru_cache(maxsize=4096)
+def of_kinds(profiler: Profiler, cut: Cut, precision: Precision) -> tuple[State, ...]:
+    shards = profiler.profile(cut).shards
+    return tuple(_sum([(1, of_shard(each, precision)) for each in own]) for own in shards)
+
+
+@lru_cache(maxsize=16384)
+def of_load(profiler: Profiler, cut: Cut, precision: Precision, load: Load) -> State:
+    shards = profiler.profile(cut).shards
+    repeats = [(-1, of_shard(shards[kind][place], precision)) for kind, place in load.repeats]
+    return _sum([*zip(load.counts, of_kinds(profiler, cut, precision)), *repeats])
+
+
+def of_shard(shard: Shard, precision: Precision) -> State:
+    weights = shard.size * shard.dtype.itemsize
+    if not shard.is_trained:
+        return State(weights)
+    gradients = shard.size * _gradient_dtype(precision)(shard.dtype).itemsize
+    copies = len(adamw_slots((), shard.dtype)) + is_half(shard.dtype)  # a master too
+    optimizer = shard.size * copies * wide_dtype(shard.dtype).itemsize
+    summed = (gradients if axis in shard.partial_on else 0 for axis in ("ep", "cp", "tp"))
+    return State(weights, weights, gradients, optimizer, *summed)
+
+
+@lru_cache
+def _gradient_dtype(precision: Precision) -> Callable[[np.dtype], np.dtype]:
+    microbatches = 2 if precision.accumulates else 1
+    return Layout(
+        gradient_dtype=precision.gradient_dtype, microbatches=microbatches
+    ).dtype_of_gradient
+
+
+def _sum(terms: list[tuple[int, State]]) -> State:
+    fields = range(len(State._fields))
+    return State(*(sum(times * state[field] for times, state in terms) for field in fields))
+
+
+@lru_cache(maxsize=1024)
+def adamw_slots(shape: Shape, dtype: np.dtype) -> Slots:
+    """AdamW asks nothing else about a weight, and a search meets the same few again and again."""
+    return slots_of(Parameter.full(shape, 0, Mesh(), dtype=dtype), "", AdamW())
