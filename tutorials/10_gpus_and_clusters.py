@@ -6,8 +6,8 @@
 #
 # You need no GPU and no cluster for this lesson.
 #
-# **ref3d's GPU backends have never run on a real GPU.** They have run only on a stand-in, which
-# computes with NumPy and refuses what a GPU would not allow. It cannot show their speed.
+# **ref3d's GPU backends have never run on a real GPU.** They have run only on imitations of one,
+# which compute on a CPU and refuse what a GPU would not allow. Those cannot show their speed.
 
 # %%
 import lesson

@@ -66,12 +66,15 @@ def normal(rng, shape, dtype, scale=1):
 
 
 @pytest.mark.parametrize("package", [cpu, cuda], ids=["cpu", "cuda"])
-def test_every_twin_has_a_definition_with_its_parameters_and_a_property(package):
+def test_every_twin_has_a_definition_with_its_parameters(package):
     for name in twins_in(package):
         assert name in DEFINITIONS, f"{name} replaces nothing"
-        assert name in COVERED, f"no property holds {name} to its definition"
         parameters = inspect.signature(getattr(package, name)).parameters
         assert list(parameters) == list(inspect.signature(DEFINITIONS[name]).parameters)
+
+
+def test_every_twin_has_a_property():
+    assert COVERED == twins_in(cpu)
 
 
 def test_every_definition_has_a_twin():
