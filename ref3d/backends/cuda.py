@@ -5,7 +5,6 @@
 That is slow beside NCCL (nccl.py), but any number of ranks can share one GPU.
 """
 
-import os
 from collections.abc import Mapping
 from typing import Any
 
@@ -82,11 +81,6 @@ class Staged(Device):
         return self.xp.asarray(value.get())  # through the host, which needs no link between GPUs
 
 
-def nccl_may_share_gpus() -> bool:
-    """For trying NCCL's code on a machine with too few GPUs. It is slower than staging."""
-    return os.environ.get("REF3D_NCCL_SHARE_GPUS") == "1"
-
-
 def gpu_problem(gpus: int = 1, nccl: bool = False) -> str | None:
     """Why this machine cannot give that many GPUs to CuPy, and what to do; None if it can."""
     install = 'install ref3d with its extra "cuda12" or "cuda13", to match the driver'
@@ -107,7 +101,7 @@ def gpu_problem(gpus: int = 1, nccl: bool = False) -> str | None:
 
         if not library.available:
             return f"CuPy cannot load NCCL; {install}"
-    if found < gpus and not nccl_may_share_gpus():
+    if found < gpus:
         return (
             f"{gpus} ranks need a GPU each, and this machine has {found}; "
             "to share GPUs, use the shm backend with device cuda"

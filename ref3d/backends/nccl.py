@@ -15,14 +15,13 @@ nccl_watchdog.py ends an operation that never would.
 """
 
 import contextlib
-import os
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
 
 from ref3d.arrays import Array
-from ref3d.backends.cuda import Staged, nccl_may_share_gpus
+from ref3d.backends.cuda import Staged
 from ref3d.backends.nccl_watchdog import Watchdog
 from ref3d.comm import direct
 from ref3d.comm.devices import HostLink
@@ -59,10 +58,6 @@ class Nccl(Staged):
         super().__init__(local_rank)
         from cupy.cuda import nccl
 
-        if nccl_may_share_gpus():
-            # NCCL refuses two ranks with one host and one GPU. So each claims a host of its own,
-            # and their bytes go through sockets.
-            os.environ["NCCL_HOSTID"] = f"{os.uname().nodename}-{os.getpid()}"
         self._nccl = nccl
         self._cuda = self.xp.cuda
         self._stream = self._cuda.Stream(non_blocking=True)

@@ -74,7 +74,7 @@ def test_every_twin_has_a_definition_with_its_parameters(package):
 
 
 def test_every_twin_has_a_property():
-    assert COVERED == twins_in(cpu)
+    assert twins_in(cpu) == COVERED
 
 
 def test_every_definition_has_a_twin():
