@@ -47,8 +47,8 @@ def test_fine_tuning_may_begin_to_balance_by_a_bias_but_not_drop_one(run):
     assert (code, "routes by a bias" in error) == (2, True)
     code, _, error = run(f"{tune} --model second --experts 4")
     assert (code, "conflicts with second, which has --experts 3" in error) == (2, True)
-    code, _, error = run("plan --model second --gpus 8")
-    assert (code, "no model of experts" in error) == (2, True)
+    code, out, _ = run("plan --model second --gpus 3 --ep 3 --top 1")
+    assert (code, "--ep 3" in out) == (0, True)
 
 
 @pytest.mark.parametrize(

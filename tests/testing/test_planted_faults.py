@@ -123,7 +123,7 @@ def a_replicated_outputs_gradient_enters_on_every_rank(right, y, sharding, mesh,
     return right(y, sharding, mesh, (), region)
 
 
-@fault(check_tensors, link, "_bytes")
+@fault(check_tensors, link, "bytes_of")
 def a_strided_buffer_sent_in_memory_order(right, array):
     return right(array.ravel("K"))
 
@@ -228,10 +228,10 @@ def clipping_on_one_rank_only(right, self, norm):
 # Random numbers
 
 
-@fault(check_training, Field, "keep")
-def random_numbers_by_local_index(right, field, xp, drop):
+@fault(check_training, Field, "counters")
+def random_numbers_by_local_index(right, field):
     from_zero = tuple(slice(0, each.stop - each.start) for each in field.slices)
-    return right(replace(field, slices=from_zero), xp, drop)
+    return right(replace(field, slices=from_zero))
 
 
 @fault(check_training, Stage, "_call")
