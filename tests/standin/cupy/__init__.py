@@ -225,7 +225,7 @@ def _add_operators(name):
         setattr(ndarray, f"__i{name}__", lambda a, b: run(a, b, a))
 
 
-for _name in ["add", "sub", "mul", "truediv", "pow", "and", "or", "xor", "rshift", *_COMPARISONS]:
+for _name in [*"add sub mul truediv floordiv pow and or xor rshift".split(), *_COMPARISONS]:
     _add_operators(_name)
 
 
