@@ -39,6 +39,7 @@ def test_a_lesson_runs_unedited_on_the_gpu_stand_in(name, tmp_path, monkeypatch)
     monkeypatch.setenv("PYTHONPATH", str(ROOT / "tests" / "standin"))
     monkeypatch.setenv("STANDIN_DIR", str(tmp_path))
     monkeypatch.setenv("REF3D_BACKEND", "nccl")
+    monkeypatch.setenv("REF3D_KERNELS", "plain")  # the stand-in cannot run CUDA source
     result = python(COURSE / name)
     assert result.returncode == 0, result.stderr
     assert "Not yet: " in result.stdout
