@@ -51,10 +51,12 @@ def _widened(argument: Any) -> Any:
     return widen(argument) if hasattr(argument, "flags") else argument
 
 
-def twins_take_16_bits(xp: Any) -> bool:
-    if xp is np:
+def twins_take_16_bits(library: Any) -> bool:
+    if library is np:
         return False
-    return xp.takes_16_bits() if hasattr(xp, "takes_16_bits") else tuned_kernels_are_on()
+    if hasattr(library, "takes_16_bits"):  # the planner's, which knows the device that it plans for
+        return library.takes_16_bits()
+    return tuned_kernels_are_on()
 
 
 @functools.cache  # reading the environment at every call would slow a small model by a few percent
