@@ -26,7 +26,8 @@ from ref3d.kernels import replaceable
 from ref3d.sharding.drawing import SMALL
 from ref3d.sharding.placements import consecutive
 from ref3d.tensor import ParallelTensor
-from ref3d.tensor.op import Context, custom_op, takes_16_bits
+from ref3d.tensor.context import Context
+from ref3d.tensor.op import custom_op, takes_16_bits
 from ref3d.trace.recorder import explaining
 
 

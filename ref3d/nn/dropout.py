@@ -14,7 +14,8 @@ from ref3d.kernels import replaceable
 from ref3d.nn.module import Module
 from ref3d.sharding.geometry import Slices
 from ref3d.tensor import ParallelTensor
-from ref3d.tensor.op import Context, custom_op, takes_16_bits
+from ref3d.tensor.context import Context
+from ref3d.tensor.op import custom_op, takes_16_bits
 from ref3d.tensor.random import Field, Key
 
 

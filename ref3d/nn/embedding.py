@@ -20,7 +20,8 @@ from ref3d.nn.linear import DEFAULT_AXIS, as_tensor, placement_like
 from ref3d.nn.module import Module, Parameter
 from ref3d.sharding.placements import Replicate, Shard
 from ref3d.tensor import Mesh, ParallelTensor
-from ref3d.tensor.op import Context, custom_op, takes_16_bits
+from ref3d.tensor.context import Context
+from ref3d.tensor.op import custom_op, takes_16_bits
 from ref3d.tensor.random import Key
 
 

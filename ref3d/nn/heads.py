@@ -9,7 +9,7 @@ from typing import NamedTuple
 
 from ref3d.arrays import Array, Shape
 from ref3d.nn.dropout import DropoutMask
-from ref3d.tensor.op import Context
+from ref3d.tensor.context import Context
 from ref3d.tensor.random import Field, Key
 
 

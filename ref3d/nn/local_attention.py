@@ -6,7 +6,8 @@ from ref3d.arrays import Array, namespace
 from ref3d.nn.dot_product import attention, attention_backward
 from ref3d.nn.heads import ScoreDropout, join_heads, split_heads, split_qkv
 from ref3d.nn.masks import CausalMask
-from ref3d.tensor.op import Context, custom_op, takes_16_bits
+from ref3d.tensor.context import Context
+from ref3d.tensor.op import custom_op, takes_16_bits
 
 
 # Sequences and heads may be sharded. Tokens may not, since each needs all the earlier ones.

@@ -20,7 +20,8 @@ from ref3d.nn.embedding import check_ids, local_ids
 from ref3d.nn.linear import as_tensor
 from ref3d.sharding.placements import Replicate
 from ref3d.tensor import ParallelTensor
-from ref3d.tensor.op import Context, custom_op, takes_16_bits
+from ref3d.tensor.context import Context
+from ref3d.tensor.op import custom_op, takes_16_bits
 
 IGNORE_INDEX = -100
 

@@ -19,7 +19,8 @@ from ref3d.kernels import replaceable
 from ref3d.nn.linear import DEFAULT_AXIS, ColumnParallelLinear, RowParallelLinear, placement_like
 from ref3d.nn.module import Module, choose_seed
 from ref3d.tensor import Mesh, ParallelTensor
-from ref3d.tensor.op import Context, custom_op, takes_16_bits
+from ref3d.tensor.context import Context
+from ref3d.tensor.op import custom_op, takes_16_bits
 from ref3d.tensor.random import Key
 
 

@@ -134,13 +134,14 @@ class MoE(Module):
         gathered = x.gathered_briefly(inside)  # Megatron-LM's f
 
         wide = wide_dtype(x.dtype)  # near ties, 16 bits would make the choice a matter of luck
-        probabilities = project(gathered.astype(wide), self.router.astype(wide)).softmax(-1)
+        router = self.router.astype(wide, copy=False)
+        probabilities = project(gathered.astype(wide, copy=False), router).softmax(-1)
         chosen, weights = routing.choose_experts(
             probabilities, self.bias, self.experts_per_token, self.renormalize
         )
         self._balance(probabilities, chosen, counted)
 
-        terms = self._apply_experts(gathered, chosen, weights.astype(x.dtype))
+        terms = self._apply_experts(gathered, chosen, weights.astype(x.dtype, copy=False))
         y = terms.redistribute(by_token)  # Megatron-LM's g
         return y if self.shared is None else y + self.shared(x).redistribute(by_token)
 
@@ -177,7 +178,7 @@ class MoE(Module):
             counted = everything
         else:
             why = "the mask goes with its tokens"
-            counted = as_tensor(counted, chosen.mesh).astype(bool)
+            counted = as_tensor(counted, chosen.mesh).astype(bool, copy=False)
             if counted.shape != everything.shape:
                 raise UsageError(f"counted must have shape {everything.shape}, not {counted.shape}")
             counted = counted.moved_to(everything.sharding, why)

@@ -27,7 +27,8 @@ from ref3d.nn.heads import ScoreDropout, join_heads, split_heads, split_qkv
 from ref3d.nn.masks import CausalMask
 from ref3d.nn.zigzag import from_zigzag, to_zigzag, token_shards, zigzag_pieces
 from ref3d.tensor import ParallelTensor
-from ref3d.tensor.op import Context, custom_op, takes_16_bits
+from ref3d.tensor.context import Context
+from ref3d.tensor.op import custom_op, takes_16_bits
 from ref3d.trace.recorder import explaining
 
 

@@ -19,7 +19,8 @@ from ref3d.errors import UsageError, whole_number
 from ref3d.kernels import replaceable
 from ref3d.tensor import ParallelTensor
 from ref3d.tensor.autograd import without_partial
-from ref3d.tensor.op import Context, custom_op
+from ref3d.tensor.context import Context
+from ref3d.tensor.op import custom_op
 
 BALANCES = {"none": 0.0, "loss": 0.01, "bias": 0.001}  # each with its usual rate
 
@@ -94,9 +95,9 @@ def balance_loss(probabilities: Any, loads: Any, counted: Any) -> ParallelTensor
     probability, so the gradient lowers the probabilities of the experts that are chosen most.
     """
     experts = probabilities.shape[-1]
-    loads = _summed(loads).astype(probabilities.dtype)
+    loads = _summed(loads).astype(probabilities.dtype, copy=False)
     shares = loads / np.maximum(loads.sum(-1, keepdims=True), 1)
-    tokens = _summed(counted.sum(1, keepdims=True)).astype(probabilities.dtype)
+    tokens = _summed(counted.sum(1, keepdims=True)).astype(probabilities.dtype, copy=False)
     means = np.where(counted[..., None], probabilities, 0).sum(1) / np.maximum(tokens, 1)
     return experts * (shares * means).sum(-1)
 

@@ -19,7 +19,8 @@ from ref3d.arrays import Array, namespace
 from ref3d.sharding.placements import consecutive
 from ref3d.sharding.rules import Rule
 from ref3d.tensor import ParallelTensor
-from ref3d.tensor.op import Context, Op, takes_16_bits
+from ref3d.tensor.context import Context
+from ref3d.tensor.op import Op, takes_16_bits
 from ref3d.trace.recorder import explaining
 
 

@@ -16,16 +16,18 @@ Start with matmul.py, whose rule is all of tensor parallelism.
     making.py       zeros_like and its kin
 """
 
-from ref3d.ops import along as along
-from ref3d.ops import choosing as choosing
-from ref3d.ops import einsum as einsum
-from ref3d.ops import elementwise as elementwise
-from ref3d.ops import indexing as indexing
-from ref3d.ops import joining as joining
-from ref3d.ops import lookup as lookup
-from ref3d.ops import making as making
-from ref3d.ops import matmul as matmul
-from ref3d.ops import reductions as reductions
-from ref3d.ops import reordering as reordering
-from ref3d.ops import statistics as statistics
-from ref3d.ops import views as views
+from ref3d.ops import (  # noqa: F401
+    along,
+    choosing,
+    einsum,
+    elementwise,
+    indexing,
+    joining,
+    lookup,
+    making,
+    matmul,
+    reductions,
+    reordering,
+    statistics,
+    views,
+)

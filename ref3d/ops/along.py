@@ -18,8 +18,9 @@ from ref3d.sharding.placements import positive_dim
 from ref3d.sharding.rules import Rule
 from ref3d.tensor import ParallelTensor
 from ref3d.tensor.arguments import check_dims
+from ref3d.tensor.context import Context
 from ref3d.tensor.library import implements
-from ref3d.tensor.op import Context, Op, custom_op
+from ref3d.tensor.op import Op, custom_op
 
 GATHERS = "An all-gather, if it works along a sharded dim"
 
@@ -87,9 +88,9 @@ def _total_of(wanted: list[bool], x: Array, dim: int, ctx: Context) -> Array:
     "cumsum", "Along a sharded dim, one all-gather of each piece's total. It stays sharded."
 )
 def _cumsum(a: ParallelTensor, axis: int | None = None, dtype: Any = None) -> ParallelTensor:
-    a, dim = along_one_dim(a if dtype is None else a.astype(dtype), axis)
+    a, dim = along_one_dim(a if dtype is None else a.astype(dtype, copy=False), axis)
     result = cumsum.apply(_rule(a.ndim, (dim,), "combined", "x"), [a], {"dim": dim})
-    return result if dtype is None else result.astype(dtype)
+    return result if dtype is None else result.astype(dtype, copy=False)
 
 
 @implements("diff", "Along a sharded dim, the elements next to a cut, to the neighbour")
@@ -163,6 +164,6 @@ def _bincount(x: Any, weights: Any = None, minlength: int = 0) -> ParallelTensor
         x, weights = as_tensors(x, weights)
     if x.dtype.kind not in "biu" or x.ndim != 1:
         raise UsageTypeError(f"bincount needs a vector of integers, not {x.dtype} {x.shape}")
-    x = x.astype(np.intp)
+    x = x.astype(np.intp, copy=False)
     bins = max(whole_number("minlength", minlength, 0), int(x.max(initial=-1)) + 1)
     return bincount(x, weights, bins=bins)

@@ -17,8 +17,9 @@ from ref3d.ops.operands import as_tensor_beside, as_tensors
 from ref3d.ops.views import broadcast_to
 from ref3d.sharding.rules import Rule
 from ref3d.tensor import ParallelTensor
+from ref3d.tensor.context import Context
 from ref3d.tensor.library import implements
-from ref3d.tensor.op import Context, Op, custom_op
+from ref3d.tensor.op import Op, custom_op
 
 elementwise(".relu", lambda x: namespace(x).maximum(x, 0), x=lambda g, out: passing(g, out > 0))
 
@@ -58,7 +59,7 @@ def where(condition: Any, x: Any = None, y: Any = None) -> Any:
         return nonzero(condition)
     if x is None or y is None:
         raise UsageError("np.where takes a condition alone, or with both of the values to choose")
-    return _where(as_tensor_beside(condition, x, y).astype(bool), x, y)
+    return _where(as_tensor_beside(condition, x, y).astype(bool, copy=False), x, y)
 
 
 @partial(Op, name="clip", rule=Rule("..., ..., ... -> ..."))

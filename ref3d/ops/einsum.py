@@ -90,7 +90,7 @@ def _evaluate(terms: list[Term], of_out: str, order: Sequence[Sequence[int]]) ->
             product = _product(product, factor, wanted)
         terms.append(product)
     x, letters = _summed(terms[0], of_out)
-    return x if letters == of_out else x.permute([letters.index(each) for each in of_out])
+    return x if letters == of_out else x.transpose([letters.index(each) for each in of_out])
 
 
 @implements("einsum", SENDS)

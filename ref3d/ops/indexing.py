@@ -167,7 +167,7 @@ def take(
     a, dim = along_one_dim(a, axis)
     indices = _as_item(indices)
     if _is_array(indices):
-        indices = indices.astype(np.intp)
+        indices = indices.astype(np.intp, copy=False)
     if mode != "raise" and a.shape[dim]:
         last = a.shape[dim] - 1
         indices = indices % (last + 1) if mode == "wrap" else np.clip(indices, 0, last)

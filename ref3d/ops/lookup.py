@@ -25,9 +25,10 @@ from ref3d.sharding.geometry import shape_of
 from ref3d.sharding.rules import Plan, Rule
 from ref3d.tensor import ParallelTensor
 from ref3d.tensor.autograd import without_partial
+from ref3d.tensor.context import Context
 from ref3d.tensor.fitting import fit
 from ref3d.tensor.library import implements
-from ref3d.tensor.op import Context, Op
+from ref3d.tensor.op import Op
 
 # Integer indices
 
@@ -102,7 +103,7 @@ def by_integers(x: ParallelTensor, indices: list[Any]) -> ParallelTensor:
         if partner is None:
             if not isinstance(index, ParallelTensor):
                 index = ParallelTensor.from_dense(index, x.mesh)
-            picking.append(broadcast_to(index.astype(np.intp), shape))
+            picking.append(broadcast_to(index.astype(np.intp, copy=False), shape))
 
     # A dim that is walked through shares its name with the indices' dim, and so may stay sharded.
     indexed = [f"d{dim}" if each is None else f"i{each}" for dim, each in enumerate(beside)]
@@ -164,7 +165,7 @@ FINDS = "As `ravel`, and then only how many each rank has found"
 def nonzero(a: ParallelTensor) -> tuple[ParallelTensor, ...]:
     if a.ndim == 0:
         raise UsageError("a tensor of shape () has no indices; use np.nonzero(x.ravel())")
-    mask = a.astype(bool).ravel()
+    mask = a.astype(bool, copy=False).ravel()
     mask = fit("nonzero", "a", mask, without_partial(mask.sharding))
     [held] = mask.slices
     flat = by_mask(mask.with_local(a.mesh.xp.arange(held.start, held.stop)), mask)

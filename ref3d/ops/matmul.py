@@ -13,8 +13,9 @@ from ref3d.arrays import Array, as_matrix
 from ref3d.kernels import replaceable
 from ref3d.ops.operands import as_tensors
 from ref3d.tensor import ParallelTensor
+from ref3d.tensor.context import Context
 from ref3d.tensor.library import implements
-from ref3d.tensor.op import Context, custom_op, takes_16_bits
+from ref3d.tensor.op import custom_op, takes_16_bits
 
 
 @replaceable

@@ -27,7 +27,7 @@ def in_one_dtype(tensors: list[ParallelTensor], dtype: Any = None) -> list[Paral
     """In `dtype`, or else in the one that holds them all."""
     if dtype is None:
         dtype = np.result_type(*(x.dtype for x in tensors))
-    return [x.astype(dtype) for x in tensors]
+    return [x.astype(dtype, copy=False) for x in tensors]
 
 
 def along_one_dim(a: ParallelTensor, axis: int | None) -> tuple[ParallelTensor, int]:

@@ -21,8 +21,9 @@ from ref3d.sharding.geometry import shape_of
 from ref3d.sharding.rules import Rule
 from ref3d.tensor import ParallelTensor
 from ref3d.tensor.arguments import check_dims
+from ref3d.tensor.context import Context
 from ref3d.tensor.library import implements
-from ref3d.tensor.op import Context, Op
+from ref3d.tensor.op import Op
 
 Dims = tuple[int, ...]
 
@@ -102,24 +103,24 @@ def mean(
         return _cast_if_asked(dtype, _reduce(total, "summed", a, axis, keepdims, count=count))
     if dtype is None:
         dtype = a.dtype if a.dtype.kind not in "biu" else np.float64
-    wide = a.astype(np.result_type(a.dtype, np.float64))
-    return (wide.sum(axis, keepdims) / count).astype(dtype)
+    wide = a.astype(np.result_type(a.dtype, np.float64), copy=False)
+    return (wide.sum(axis, keepdims=keepdims) / count).astype(dtype, copy=False)
 
 
 def count_of(a: ParallelTensor, axis: Any, keepdims: bool, where: Any) -> Any:
     """How many elements go into each result: one number, or with a mask, a tensor of them."""
     if where is True:
         return math.prod(a.shape[dim] for dim in check_dims(axis, a.ndim))
-    return broadcast_to(as_tensor_beside(where, a), a.shape).sum(axis, keepdims)
+    return broadcast_to(as_tensor_beside(where, a), a.shape).sum(axis, keepdims=keepdims)
 
 
 @implements("count_nonzero", LEAVES_PARTIAL)
 def count_nonzero(a: ParallelTensor, axis: Any = None, *, keepdims: bool = False) -> ParallelTensor:
-    return a.astype(bool).sum(axis, keepdims)
+    return a.astype(bool, copy=False).sum(axis, keepdims=keepdims)
 
 
 def _cast_if_asked(dtype: Any, x: ParallelTensor) -> ParallelTensor:
-    return x if dtype is None else x.astype(dtype)
+    return x if dtype is None else x.astype(dtype, copy=False)
 
 
 # Products
@@ -260,7 +261,7 @@ def any_or_all(
 ) -> ParallelTensor:
     """The largest of some booleans is True if any is, and the smallest if all are."""
     pick = "max" if name == "any" else "min"
-    booleans = _masked(a.astype(bool), where, _never_wins(np.dtype(bool), pick))
+    booleans = _masked(a.astype(bool, copy=False), where, _never_wins(np.dtype(bool), pick))
     return _reduce(_OPS[name], "combined", booleans, axis, keepdims, pick=pick)
 
 

@@ -24,9 +24,10 @@ from ref3d.sharding.placements import Replicate, consecutive, even_sizes, positi
 from ref3d.sharding.rules import Plan
 from ref3d.tensor import ParallelTensor
 from ref3d.tensor.arguments import check_dims
+from ref3d.tensor.context import Context
 from ref3d.tensor.fitting import check_may_send
 from ref3d.tensor.library import implements
-from ref3d.tensor.op import Context, Op
+from ref3d.tensor.op import Op
 
 SENDS = (
     "Along a sharded dim, one all-to-all of just those elements that change rank. It stays sharded."

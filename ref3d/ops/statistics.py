@@ -34,7 +34,7 @@ def var(
     variance = _variance(
         a, axis, dtype, ddof if correction is None else correction, keepdims, where
     )
-    return variance.astype(dtype or _result_dtype(a))
+    return variance.astype(dtype or _result_dtype(a), copy=False)
 
 
 @implements("std", ALL_REDUCES_TWICE)
@@ -51,16 +51,17 @@ def std(
     variance = _variance(
         a, axis, dtype, ddof if correction is None else correction, keepdims, where
     )
-    return _root(_finished(variance, "std"), 2).astype(dtype or _result_dtype(a))
+    deviation = _root(_finished(variance, "std"), 2)
+    return deviation.astype(dtype or _result_dtype(a), copy=False)
 
 
 def _variance(
     a: ParallelTensor, axis: Any, dtype: Any, ddof: float, keepdims: bool, where: Any
 ) -> ParallelTensor:
     """In two passes. The mean of the squares less the square of the mean would cancel badly."""
-    a = _to_compute_with(a if dtype is None else a.astype(dtype), "var")
+    a = _to_compute_with(a if dtype is None else a.astype(dtype, copy=False), "var")
     mean = _finished(a.mean(axis, keepdims=True, where=where), "var")
-    squares = _squared(a - mean).sum(axis, keepdims, where=where)
+    squares = _squared(a - mean).sum(axis, keepdims=keepdims, where=where)
     freedom = np.maximum(count_of(a, axis, keepdims, where) - ddof, 0)
     return squares / freedom.astype(squares.dtype)
 
@@ -87,7 +88,7 @@ def norm(
             f"a ParallelTensor has no norm of ord={ord!r} over {len(dims)} dims. A vector takes "
             "any number, and a matrix 'fro', ±1 or ±inf; for singular values, use x.to_dense()"
         )
-    return (result if keepdims else result.squeeze(dims)).astype(_result_dtype(x))
+    return (result if keepdims else result.squeeze(dims)).astype(_result_dtype(x), copy=False)
 
 
 @implements("linalg.vector_norm", ALL_REDUCES)
@@ -96,7 +97,7 @@ def vector_norm(
 ) -> ParallelTensor:
     dims = check_dims(axis, x.ndim)
     result = _vector_norm(_to_compute_with(x, "norm"), ord, dims)
-    return (result if keepdims else result.squeeze(dims)).astype(_result_dtype(x))
+    return (result if keepdims else result.squeeze(dims)).astype(_result_dtype(x), copy=False)
 
 
 def _vector_norm(x: ParallelTensor, p: float, dims: tuple[int, ...]) -> ParallelTensor:
@@ -129,7 +130,7 @@ def _finished(x: ParallelTensor, name: str) -> ParallelTensor:
 def _to_compute_with(x: ParallelTensor, name: str) -> ParallelTensor:
     """Whole numbers become float64, and 16-bit floats float32. A pending sum is taken once."""
     x = fit(name, "x", x, without_partial(x.sharding))
-    return x.astype(np.float64 if x.dtype.kind in "biu" else wide_dtype(x.dtype))
+    return x.astype(np.float64 if x.dtype.kind in "biu" else wide_dtype(x.dtype), copy=False)
 
 
 def _result_dtype(x: ParallelTensor) -> np.dtype:
@@ -139,19 +140,19 @@ def _result_dtype(x: ParallelTensor) -> np.dtype:
 @implements("ptp", ALL_REDUCES_TWICE)
 def ptp(a: ParallelTensor, axis: Any = None, *, keepdims: bool = False) -> ParallelTensor:
     a = fit("ptp", "a", a, without_partial(a.sharding))  # once, and not for each of the two
-    return a.max(axis, keepdims) - a.min(axis, keepdims)
+    return a.max(axis, keepdims=keepdims) - a.min(axis, keepdims=keepdims)
 
 
 @implements("nansum", LEAVES_PARTIAL)
 def nansum(a: ParallelTensor, axis: Any = None, *, keepdims: bool = False) -> ParallelTensor:
     a = fit("nansum", "a", a, without_partial(a.sharding))
-    return a.sum(axis, keepdims, where=a == a)
+    return a.sum(axis, keepdims=keepdims, where=a == a)
 
 
 @implements("nanmean", "Over a sharded dim, one all-reduce of the counts. The result is `Partial`.")
 def nanmean(a: ParallelTensor, axis: Any = None, *, keepdims: bool = False) -> ParallelTensor:
     a = fit("nanmean", "a", a, without_partial(a.sharding))
-    return a.mean(axis, keepdims, where=a == a)
+    return a.mean(axis, keepdims=keepdims, where=a == a)
 
 
 COMPARES = "One all-reduce of a boolean. The result is Python's `bool`."

@@ -19,7 +19,8 @@ from ref3d.errors import UsageError, UsageTypeError
 from ref3d.sharding.geometry import Sharding, shape_of
 from ref3d.sharding.placements import Shard
 from ref3d.sharding.rules import Plan
-from ref3d.tensor.op import Context, Op
+from ref3d.tensor.context import Context
+from ref3d.tensor.op import Op
 from ref3d.tensor.tensor import ParallelTensor
 
 

@@ -19,25 +19,26 @@ from ref3d.sharding.rules import Rule
 from ref3d.sharding.views import plan_reshape, plan_slice, within
 from ref3d.tensor import ParallelTensor
 from ref3d.tensor.arguments import as_sequence, check_dims, check_shape
+from ref3d.tensor.context import Context
 from ref3d.tensor.fitting import fit
 from ref3d.tensor.library import implements
-from ref3d.tensor.op import Context, Op, takes_16_bits
+from ref3d.tensor.op import Op, takes_16_bits
 
 # Transposes
 
 
 @lru_cache(maxsize=1024)
-def permute_rule(order: tuple[int, ...]) -> Rule:
+def _transpose_rule(order: tuple[int, ...]) -> Rule:
     return Rule(f"{spell(sorted(order))} -> {spell(order)}", linear="x")
 
 
 @takes_16_bits
-@Op
-def permute(x: Array, *, order: tuple[int, ...]) -> Array:
+@partial(Op, name="transpose")
+def transposed(x: Array, *, order: tuple[int, ...]) -> Array:
     return x.transpose(order)
 
 
-@permute.gradient("x")
+@transposed.gradient("x")
 def _(g: Array, order: tuple[int, ...]) -> Array:
     return g.transpose(np.argsort(order).tolist())
 
@@ -47,7 +48,7 @@ def transpose(a: ParallelTensor, axes: Any = None) -> ParallelTensor:
     order = check_dims(range(a.ndim)[::-1] if axes is None else axes, a.ndim)
     if len(order) != a.ndim:
         raise UsageError(f"a transpose must name each of the {a.ndim} dims once, not {order}")
-    return permute.apply(permute_rule(order), [a], {"order": order})
+    return transposed.apply(_transpose_rule(order), [a], {"order": order})
 
 
 @implements("swapaxes", "Nothing")

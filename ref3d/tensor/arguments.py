@@ -38,7 +38,8 @@ def check_dtype(dtype: Any) -> np.dtype:
     try:
         checked = as_dtype(dtype)
     except TypeError:
-        raise UsageTypeError(f"{dtype!r} is not a dtype; use one such as 'float32'") from None
+        fix = "pass keepdims by name" if isinstance(dtype, bool) else "use one such as 'float32'"
+        raise UsageTypeError(f"{dtype!r} is not a dtype; {fix}") from None
     if checked.kind not in "biuc" and not is_float(checked):
         raise UsageTypeError(f"a tensor holds numbers, not {checked}")
     return checked

@@ -77,7 +77,7 @@ def _cast(x: Any, dtype: Any) -> Any:
     x = x if hasattr(x, "dtype") else np.asarray(x)
     if not np.can_cast(x.dtype, dtype, "same_kind"):
         raise UsageTypeError(f"dtype={np.dtype(dtype)} cannot hold {x.dtype}; use astype first")
-    return x.astype(dtype)
+    return x.astype(dtype, copy=False)
 
 
 def _call(name: str, args: Sequence[Any], options: dict[str, Any]) -> Any:

@@ -1,13 +1,12 @@
 """A tensor's operators and methods. Each only passes the call on to a function in ops/.
 
-NumPy calls a dim an axis. Here an axis is a mesh's, so methods say `dim`, and take `axis` too.
+They take the arguments that an array's take. So here alone, `axis` is a dim and not a mesh's axis.
 """
 
 from __future__ import annotations
 
 import math
 from collections.abc import Callable, Iterator, Sequence
-from numbers import Integral
 from typing import TYPE_CHECKING, Any, Generic, NoReturn, TypeAlias, TypeVar
 
 import numpy as np
@@ -48,27 +47,13 @@ def _comparison(name: str) -> Any:
     return compare
 
 
-def _either(dim: Any, axis: Any) -> Any:
-    if dim is not None and axis is not None:
-        raise UsageTypeError(f"dim and axis are two names for one thing, but got {dim} and {axis}")
-    return axis if dim is None else dim
+def _along_dims(name: str) -> Callable[..., Any]:
+    def method(self: Any, axis: Dims = None, *args: Any, **options: Any) -> Any:
+        return call_function(getattr(np, name), (self, axis, *args), options)
 
-
-def _reduction(name: str) -> Callable[..., Any]:
-    def reduce(
-        self: Any, dim: Dims = None, keepdims: bool = False, *, axis: Dims = None, **options: Any
-    ) -> Any:
-        if not isinstance(keepdims, Integral | np.bool_):
-            raise UsageTypeError(
-                f"{name}'s second argument is keepdims, not {keepdims!r}; write dtype= for a dtype"
-            )
-        return call_function(
-            getattr(np, name), (self, _either(dim, axis)), {"keepdims": keepdims, **options}
-        )
-
-    reduce.__name__ = reduce.__qualname__ = name
-    reduce.__doc__ = f"As `np.{name}`, which has the further options."
-    return reduce
+    method.__name__ = method.__qualname__ = name
+    method.__doc__ = f"As `np.{name}`, which has the further arguments."
+    return method
 
 
 class _Methods(Generic[Tensor]):
@@ -222,7 +207,7 @@ class _Methods(Generic[Tensor]):
     def round(self, decimals: int = 0) -> Tensor:
         return FUNCTIONS["round"](self, decimals)
 
-    def astype(self, dtype: Any, *, copy: bool = False) -> Tensor:
+    def astype(self, dtype: Any, *, copy: bool = True) -> Tensor:
         return FUNCTIONS["astype"](self, dtype, copy=copy)
 
     def copy(self) -> Tensor:
@@ -230,28 +215,26 @@ class _Methods(Generic[Tensor]):
 
     # Along dims
 
-    sum = _reduction("sum")
-    mean = _reduction("mean")
-    prod = _reduction("prod")
-    max = _reduction("max")
-    min = _reduction("min")
-    argmax = _reduction("argmax")
-    argmin = _reduction("argmin")
-    var = _reduction("var")
-    std = _reduction("std")
-    any = _reduction("any")
-    all = _reduction("all")
+    sum = _along_dims("sum")
+    mean = _along_dims("mean")
+    prod = _along_dims("prod")
+    max = _along_dims("max")
+    min = _along_dims("min")
+    argmax = _along_dims("argmax")
+    argmin = _along_dims("argmin")
+    var = _along_dims("var")
+    std = _along_dims("std")
+    any = _along_dims("any")
+    all = _along_dims("all")
+    cumsum = _along_dims("cumsum")
 
-    def softmax(self, dim: Dims = None, *, axis: Dims = None) -> Tensor:
-        return FUNCTIONS[".softmax"](self, _either(dim, axis))
+    def argsort(self, axis: int | None = -1, *args: Any, **options: Any) -> Tensor:
+        return call_function(np.argsort, (self, axis, *args), options)
 
-    def cumsum(
-        self, dim: int | None = None, dtype: Any = None, *, axis: int | None = None
-    ) -> Tensor:
-        return FUNCTIONS["cumsum"](self, _either(dim, axis), dtype)
-
-    def argsort(self, dim: int = -1, *, axis: int | None = -1, **options: Any) -> Tensor:
-        return call_function(np.argsort, (self, axis if dim == -1 else dim), options)
+    def softmax(self, axis: Dims = None) -> Tensor:
+        if axis is None:
+            raise UsageTypeError("softmax needs the axis to normalise along, as in x.softmax(-1)")
+        return FUNCTIONS[".softmax"](self, axis)
 
     # Views
 
@@ -263,17 +246,16 @@ class _Methods(Generic[Tensor]):
     def mT(self) -> Tensor:
         return FUNCTIONS["matrix_transpose"](self)
 
-    def permute(self, *dims: Any) -> Tensor:
-        return FUNCTIONS["transpose"](self, dims[0] if len(dims) == 1 else dims)
-
-    def transpose(self, a: Any = None, b: int | None = None, *more: int) -> Tensor:
-        """Two dims are swapped, as in PyTorch, and *not* put in this order, as in NumPy.
-
-        So `transpose(0, 1)` transposes a matrix. Any other arguments mean what they do in NumPy.
-        """
-        if b is not None and not more:
-            return FUNCTIONS["swapaxes"](self, a, b)
-        return FUNCTIONS["transpose"](self, a if b is None else (a, b, *more))
+    def transpose(self, *axes: Any) -> Tensor:
+        """NumPy puts the dims in this order. Given two, PyTorch swaps them instead."""
+        if len(axes) == 2 and (self.ndim != 2 or axes[0] in (0, -2)):
+            first, second = axes
+            raise UsageError(
+                f"for shape {self.shape}, transpose({first}, {second}) means one thing in NumPy "
+                f"and another in PyTorch; to swap two dims, write swapaxes({first}, {second}), "
+                "and to put all dims in an order, pass that as one tuple"
+            )
+        return FUNCTIONS["transpose"](self, axes[0] if len(axes) == 1 else axes or None)
 
     def swapaxes(self, axis1: int, axis2: int) -> Tensor:
         return FUNCTIONS["swapaxes"](self, axis1, axis2)
@@ -287,8 +269,8 @@ class _Methods(Generic[Tensor]):
     def flatten(self) -> Tensor:
         return FUNCTIONS["copy"](self.ravel())
 
-    def squeeze(self, dim: Dims = None, *, axis: Dims = None) -> Tensor:
-        return FUNCTIONS["squeeze"](self, _either(dim, axis))
+    def squeeze(self, axis: Dims = None) -> Tensor:
+        return FUNCTIONS["squeeze"](self, axis)
 
     # Selecting
 
@@ -304,22 +286,15 @@ class _Methods(Generic[Tensor]):
     def __iter__(self) -> Iterator[Tensor]:
         return (self[row] for row in range(len(self)))
 
-    def narrow(
-        self,
-        dim: int | None = None,
-        start: int | None = None,
-        length: int | None = None,
-        *,
-        axis: int | None = None,
-    ) -> Tensor:
-        """`length` elements along `dim`, from `start` on. Nothing is sent."""
-        return FUNCTIONS[".narrow"](self, _either(dim, axis), start, length)
+    def narrow(self, axis: int, start: int, length: int) -> Tensor:
+        """`length` elements along `axis`, from `start` on. Nothing is sent."""
+        return FUNCTIONS[".narrow"](self, axis, start, length)
 
-    def take(self, indices: Any, dim: int | None = None, *, axis: int | None = None) -> Tensor:
-        return FUNCTIONS["take"](self, indices, _either(dim, axis))
+    def take(self, indices: Any, axis: int | None = None, **options: Any) -> Tensor:
+        return call_function(np.take, (self, indices, axis), options)
 
-    def repeat(self, repeats: Any, dim: int | None = None, *, axis: int | None = None) -> Tensor:
-        return FUNCTIONS["repeat"](self, repeats, _either(dim, axis))
+    def repeat(self, repeats: Any, axis: int | None = None) -> Tensor:
+        return FUNCTIONS["repeat"](self, repeats, axis)
 
     def nonzero(self) -> tuple[Tensor, ...]:
         return FUNCTIONS["nonzero"](self)

@@ -31,7 +31,7 @@ from ref3d.sharding.geometry import Sharding
 from ref3d.sharding.labels import parse
 from ref3d.sharding.rules import UNKNOWN, Plan, Rule
 from ref3d.tensor.autograd import Edge, Leaf, Node, Regathered, recording
-from ref3d.tensor.context import Context as Context
+from ref3d.tensor.context import Context
 from ref3d.tensor.fitting import fit
 from ref3d.tensor.mesh import Mesh
 from ref3d.tensor.recipe import GradientSpec, Kind, Recipe, recipe_for

@@ -272,7 +272,7 @@ class ParallelTensor(_Methods["ParallelTensor"]):
                 f"a gradient needs its tensor's shape {self.shape} and {self.mesh}, "
                 f"not {value.shape} and {value.mesh}"
             )
-        value = value.astype(self.dtype)
+        value = value.astype(self.dtype, copy=False)
         return Gradient(value.local, value.sharding)
 
     def backward(self, gradient: Any = None) -> None:

@@ -70,8 +70,8 @@ def map_matrices(function: OnMatrices, x: ParallelTensor, words: list[str]) -> P
         [dim for dim, word in enumerate(words) if word == role] for role in ("stack", "out", "in")
     )
     order = stack + outputs + inputs
-    ordered = x.permute(order)  # [stack... out... in...]
+    ordered = x.transpose(order)  # [stack... out... in...]
     rows = math.prod(x.shape[dim] for dim in outputs)
     columns = math.prod(x.shape[dim] for dim in inputs)
     mapped = function(ordered.reshape(*ordered.shape[: len(stack)], rows, columns))
-    return mapped.reshape(ordered.shape).permute(np.argsort(order).tolist())
+    return mapped.reshape(ordered.shape).transpose(np.argsort(order).tolist())

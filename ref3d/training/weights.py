@@ -186,13 +186,13 @@ class Weights:
     def _updated(self, weight: Weight, factor: float, lr: float, count: int) -> ParallelTensor:
         assert weight.gradient is not None
         before = weight.for_optimizer()
-        gradient = weight.gradient.astype(before.dtype)
+        gradient = weight.gradient.astype(before.dtype, copy=False)
         if factor != 1:
             gradient = gradient.with_local(gradient.local * factor)
         after, weight.state = weight.updater.update(before, gradient, weight.state, lr, count)
         if weight.master is not None:
             weight.master = after
-        return after.astype(weight.parameter.dtype)
+        return after.astype(weight.parameter.dtype, copy=False)
 
     def _updated_in_place(
         self, weight: Weight, factor: float, lr: float, count: int

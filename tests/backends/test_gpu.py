@@ -64,7 +64,7 @@ def test_eight_ranks_share_one_gpu(gpus, monkeypatch):
 def test_every_op_runs_on_the_device(gpus, placement):
     def everything(x, y):
         a = (x.abs() + 1).log().sqrt().exp().tanh() ** 2 / (y.relu() + 1) - 2.0**x * (x > 0)
-        views = a.T.reshape(20)[::-3], a[1, 1:].narrow(0, 0, 2), (-a).permute(1, 0).astype("f8")
+        views = a.T.reshape(20)[::-3], a[1, 1:].narrow(0, 0, 2), (-a).transpose(1, 0).astype("f8")
         products = a @ y.T, a[0] @ y[1], ref3d.summa(a, y.T), a * np.arange(4.0)
         return *views, *products, a.softmax(0), a.max(0), a.argmax(), a.mean(1), a.sum()
 

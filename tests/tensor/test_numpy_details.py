@@ -1,5 +1,6 @@
 """What the property cannot see: how much is sent, values at awkward points, and the errors."""
 
+import itertools
 import json
 
 import numpy as np
@@ -207,7 +208,8 @@ def test_a_mean_and_a_variance_over_a_mask():
         lambda x: ~(x > 3) | (x < 20) & (x > 9) ^ (x == X),
         lambda x: (x.astype(int) << 2) + (1024 >> x.astype(int)),
         lambda x: np.add.reduce(x) + np.maximum.reduce(x, axis=None) + np.add.accumulate(x),
-        lambda x: np.multiply(x, 3, dtype=np.float32),
+        lambda x: np.multiply(x, 3, dtype=np.float32) + x.sum(0, np.float32),
+        lambda x: x.take([9, -9], 1, mode="clip") + x.argsort(0, "stable")[:, :2],
         lambda x: x * len(x) + x.size + float(x.sum()) + int(x[3, 1]) + x[7:, :1].item(),
         lambda x: x * (2 if x.sum() > 0 else 3) + float(f"{x.mean():.0f}"),
         lambda x: x[: x.argmax() // 6] + round(x.mean(), 1) + (4 in x) + (0.5 in x),
@@ -225,14 +227,27 @@ def test_methods_and_operators_are_numpys(code):
         np.testing.assert_allclose(result, code(X), rtol=1e-14, strict=True)
 
 
-def test_the_method_transpose_swaps_two_dims_and_the_function_is_numpys():
-    x = dense(X)
-    assert (x.transpose(0, 1).shape, np.transpose(x, (0, 1)).shape) == ((3, 8), (8, 3))
+@pytest.mark.parametrize("ndim", [1, 2, 3])
+def test_transpose_of_two_integers_raises_unless_numpy_and_pytorch_agree(ndim):
+    array = np.arange(2.0**ndim).reshape((2,) * ndim)
+    for axes in itertools.product(range(-ndim, ndim), repeat=2):
+        if ndim == 2 and axes in [(1, 0), (1, -2), (-1, 0), (-1, -2)]:
+            assert np.array_equal(dense(array).transpose(*axes).to_dense(), array.T)
+        else:
+            with pytest.raises(Ref3dError, match=r"swapaxes|twice"):
+                dense(array).transpose(*axes)
+    assert np.array_equal(dense(array).transpose(range(ndim)).to_dense(), array)
+
+
+def test_a_dim_that_is_given_twice_is_refused_as_by_an_array():
+    for x in X, dense(X):
+        with pytest.raises(TypeError, match="axis"):
+            x.argsort(0, axis=1)
 
 
 @pytest.mark.parametrize(
     "copy",
-    [np.copy, np.flip, np.sort, ParallelTensor.flatten]
+    [np.copy, np.flip, np.sort, ParallelTensor.flatten, lambda x: x.astype(x.dtype)]
     + [lambda x, f=f: f(x, 1) for f in (np.tile, np.repeat, np.roll, np.pad)]
     + [lambda x: np.take(x, 0), lambda x: np.astype(x, x.dtype), lambda x: np.concatenate([x])],
 )
@@ -270,8 +285,11 @@ def add_in_place(x):
         (lambda x: np.exp(x, where=True), TypeError, r"use np\.where"),
         (lambda x: np.reshape(x, 6, order="F"), TypeError, r"takes only \(a, shape\)"),
         (lambda x: x.__setitem__(0, 1), TypeError, r"np\.where\(mask, value, x\)"),
-        (lambda x: x.sum(0, axis=1), TypeError, "two names"),
-        (lambda x: x.sum(0, np.float32), TypeError, "second argument is keepdims"),
+        (lambda x: x.sum(dim=1), TypeError, r"takes only \(a, axis,.*'dim'"),
+        (lambda x: x.sum(0, True), TypeError, "keepdims by name"),
+        (lambda x: x.var(0, False), TypeError, "keepdims by name"),
+        (lambda x: x.max(0, True), TypeError, "later ones by keyword"),
+        (lambda x: x.softmax(), TypeError, r"as in x.softmax\(-1\)"),
         (bool, ValueError, "no single number"),
         (float, TypeError, "no single number"),
         (lambda x: len(x.sum()), TypeError, "no rows"),

@@ -166,8 +166,8 @@ def test_softmax(data, x):
 def test_permutations(data, x):
     order, a, b = data.draw(st.tuples(st.permutations(range(x.array.ndim)), dims(x), dims(x)))
     check(
-        lambda x: x.permute(order).transpose(a, b).T,
         lambda x: x.transpose(order).swapaxes(a, b).T,
+        lambda x: np.swapaxes(np.transpose(x, order), a, b).T,
         x,
     )
 

@@ -247,7 +247,7 @@ def twice(y):
         (lambda x: x[::0], ValueError, "cannot be zero"),
         (lambda x: x.narrow(1, 2, 2), IndexError, "within its 3"),
         (lambda x: x.sum(2), IndexError, "use -2 to 1"),
-        (lambda x: x.permute(0, 0), ValueError, "twice"),
+        (lambda x: x.transpose((0, 0)), ValueError, "twice"),
         (lambda x: x.reshape(4, -1), ValueError, "multiply to 6"),
         (lambda x: x[:0].max(), ValueError, "empty dim"),
         (lambda x: x.backward(), ValueError, r"\.sum\(\)\.backward"),

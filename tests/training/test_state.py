@@ -21,7 +21,7 @@ USES = {
     "plain": lambda x, w: x @ w,
     "transposed": lambda x, w: x @ w.T,
     "cast": lambda x, w: x @ w.astype(np.longdouble).astype("float64"),
-    "reshaped": lambda x, w: x @ w.reshape(2, 4, 8).permute(1, 0, 2).reshape(8, 8),
+    "reshaped": lambda x, w: x @ w.reshape(2, 4, 8).transpose(1, 0, 2).reshape(8, 8),
     "sliced": lambda x, w: x * w[0] * w[:, 1],
     "scaled": lambda x, w: x @ (w / 3).T,
     "detached": lambda x, w: x @ w.detach().T + x @ w,
