@@ -59,7 +59,7 @@ def pretrain(comm):
     rows = np.array([list(sentence) for sentence in SENTENCES])
     for _ in range(100):
         trainer.step(rows[:, :-1], rows[:, 1:])
-    trainer.save(checkpoint)
+    trainer.save(checkpoint, tokenizer="bytes")
 
 
 ref3d.launch(pretrain, 1, backend="threads", device="cpu")

@@ -6,6 +6,7 @@ is whole or absent.
 """
 
 import contextlib
+import errno
 import os
 import re
 import shutil
@@ -13,8 +14,15 @@ import uuid
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 
-from ref3d.errors import FileError, UsageError
+from ref3d.errors import FileError, Ref3dError, UsageError
 from ref3d.files.reading import PathLike
+from ref3d.files.termination import unwinding
+
+ADVICE = {
+    errno.ENOSPC: "free some space, or choose another place",
+    errno.EDQUOT: "free some space, or choose another place",
+    errno.EBUSY: "a mount point cannot be replaced, so mount the folder that holds it instead",
+}
 
 
 @dataclass(frozen=True)
@@ -66,8 +74,8 @@ def write_whole(path: PathLike, text: str, kind: Kind) -> None:
         return
     target = os.path.realpath(path)
     draft = os.path.join(os.path.dirname(target), f".ref3d-{uuid.uuid4().hex}.partial")
-    try:
-        with reporting(path):
+    with unwinding(), reporting(path):
+        try:
             with open(draft, "xb") as file:
                 file.write(content)
                 file.flush()
@@ -75,9 +83,9 @@ def write_whole(path: PathLike, text: str, kind: Kind) -> None:
             if os.path.exists(target):
                 shutil.copymode(target, draft)
             os.replace(draft, target)
-    finally:
-        with contextlib.suppress(OSError):
-            os.remove(draft)
+        finally:
+            with contextlib.suppress(OSError):
+                os.remove(draft)
 
 
 @contextlib.contextmanager
@@ -85,9 +93,8 @@ def reporting(path: PathLike) -> Iterator[None]:
     """Turn a failure to write into a message that names the file."""
     try:
         yield
-    except BrokenPipeError:
-        raise  # the reader has had enough, which is nobody's mistake
+    except (BrokenPipeError, Ref3dError):
+        raise  # a reader that has had enough is nobody's mistake, and ours say enough already
     except OSError as error:
-        raise FileError(
-            f"cannot write {path}: {error.strerror}; free some space, or choose another path"
-        ) from None
+        advice = ADVICE.get(error.errno or 0, "choose another place")
+        raise FileError(f"cannot write {path}: {error.strerror}; {advice}") from None

@@ -10,11 +10,10 @@ import numpy as np
 
 from ref3d.errors import FileError, Ref3dError, UsageError, check_choice
 from ref3d.files import folders
-from ref3d.models import hf_folder
+from ref3d.models import hf_files, hf_folder, hf_hub
 from ref3d.models.gpt import DTYPES, GPT, GPTConfig
 from ref3d.models.hf_options import SHAPELESS
 from ref3d.models.saved import SavedModel
-from ref3d.models.tokenizer import Tokenizer
 from ref3d.sharding.geometry import Slices
 from ref3d.tensor import Mesh
 from ref3d.training.checkpoint import Checkpoint, steps_in
@@ -30,7 +29,7 @@ def load_model(model: str | os.PathLike[str]) -> SavedModel:
     if folder.is_file() or not name:
         raise FileError(f"a model is a folder or a name on the Hub, and {name!r} is neither")
     if not folder.exists():
-        folder = hf_folder.download(name)
+        folder = hf_hub.download(name)
     elif _is_checkpoint(folder):
         return from_checkpoint(Checkpoint(folder))
     return hf_folder.open_folder(folder, name)
@@ -42,10 +41,10 @@ def load_config(model: str | os.PathLike[str]) -> GPTConfig:
     if not name or (path.suffix == ".json" and not path.exists()):
         raise FileError(f"there is no file {name!r}; give a config.json, a folder or a Hub name")
     if not path.exists():
-        path = hf_folder.download(name, weights=False)
+        path = hf_hub.download(name, weights=False)
     elif path.is_dir() and _is_checkpoint(path):
         return _config_of(Checkpoint(path))
-    return hf_folder.read_config(path / "config.json" if path.is_dir() else path, name, SHAPELESS)
+    return hf_files.read_config(path / "config.json" if path.is_dir() else path, name, SHAPELESS)
 
 
 def _is_checkpoint(folder: Path) -> bool:
@@ -73,8 +72,8 @@ def from_checkpoint(saved: Checkpoint) -> SavedModel:
     config = replace(config, dtype="float64" if config.dtype == "float64" else "float32")
     _check_weights(saved, config)
     saved.verify()
-    hub_settings = {str(name): each for name, each in saved.manifest.get("hub", {}).items()}
-    return SavedModel(config, _tokenizer_of(saved), partial(_read_weight, saved), hub_settings)
+    tokenizer, hub_settings = saved.origin()
+    return SavedModel(config, tokenizer, partial(_read_weight, saved), hub_settings)
 
 
 def _stored_name(saved: Checkpoint, name: str) -> str:
@@ -97,31 +96,25 @@ def _check_weights(saved: Checkpoint, config: GPTConfig) -> None:
         )
 
 
-def _tokenizer_of(saved: Checkpoint) -> Tokenizer:
-    about = saved.manifest["tokenizer"]
-    vocab = saved.manifest["model"]["vocab"]
-    files = None if about["files"] is None else {name: saved.text(name) for name in about["files"]}
-    # Ids beyond the bytes have no spelling, and can only be shown as numbers.
-    as_numbers = files is None and (about.get("numbers") or vocab > 256)
-    numbers = vocab if as_numbers else None
-    return Tokenizer(files, tuple(about["end_tokens"]), str(saved.folder), numbers)
-
-
 def export(
     model: str | os.PathLike[str] | SavedModel,
     folder: str | os.PathLike[str],
     *,
     dtype: str | None = None,
+    drop_document_end: bool = False,
 ) -> None:
     """Write a folder that transformers loads, with its tokenizer. It must be new, or empty."""
     model = model if isinstance(model, SavedModel) else load_model(model)
     dtype = dtype or model.config.dtype
     check_choice("dtype", dtype, DTYPES)
+    if model.config.document_end is not None and not drop_document_end:
+        raise UsageError(
+            f"cannot export this model as it is: it has document_end={model.config.document_end}, "
+            "and transformers would attend across that token. The logits within one document "
+            "would be the same; if that is enough, add --drop-document-end (drop_document_end=True)"
+        )
     settings = hf_folder.settings_to_write(model, dtype)  # a refusal comes before any writing
-    target = Path(folder).resolve()
-    draft = folders.begin(target)
-    with folders.writing(target):
+    with folders.drafting(Path(folder).resolve(), last=hf_files.CONFIG) as draft:
         hf_folder.write_folder(model, settings, draft)
         for file in draft.iterdir():
             folders.finish_file(file)
-        folders.commit(target)

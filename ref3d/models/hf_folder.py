@@ -19,8 +19,6 @@ from ref3d.models.hf_config import from_hf
 from ref3d.models.hf_export import kept_settings, new_settings
 from ref3d.models.hf_families import HEAD, family_of
 from ref3d.models.hf_files import CONFIG, GENERATION, SINGLE
-from ref3d.models.hf_files import read_config as read_config
-from ref3d.models.hf_hub import download as download
 from ref3d.models.hf_weights import Recipe, recipes
 from ref3d.models.saved import STORED, SavedModel, open_tensors, read_slices
 from ref3d.models.tokenizer import Tokenizer
@@ -161,7 +159,18 @@ def write_folder(model: SavedModel, settings: Mapping[str, Any], folder: Path) -
     tensors = {}
     for name, recipe in recipes(model.config, names).items():
         whole = tuple(slice(0, length) for length in recipe.shape)
-        weight = model.read(name, whole).astype(as_dtype(settings["dtype"]))
+        weight = _rounded(name, model.read(name, whole), settings["dtype"])
         for key, tensor in recipe.write(weight).items():
             tensors[key if key == HEAD else names.prefix + key] = tensor
     save_file(tensors, folder / SINGLE, {"format": "pt"})
+
+
+def _rounded(name: str, weight: np.ndarray, dtype: str) -> np.ndarray:
+    with np.errstate(over="ignore"):
+        rounded = weight.astype(as_dtype(dtype))
+    if (np.isinf(rounded) & np.isfinite(weight)).any():
+        raise UsageError(
+            f"cannot export {name} in {dtype}, where its {float(abs(weight).max()):g} would be "
+            "infinite; use a dtype with a wider range"
+        )
+    return rounded

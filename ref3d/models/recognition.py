@@ -5,7 +5,6 @@ from dataclasses import dataclass
 from typing import Any
 
 from ref3d.models.gpt import GPT, Embedding, GPTConfig
-from ref3d.models.saved import BUILT_FROM, SavedModel
 from ref3d.nn.module import Module, named_parameters, walk
 
 
@@ -13,7 +12,7 @@ from ref3d.nn.module import Module, named_parameters, walk
 class Recognised:
     config: GPTConfig
     names: dict[str, str]  # from a weight's name in a GPT, to its name among these layers
-    origin: SavedModel | None  # if it was built from one
+    embedding: Embedding
 
 
 def recognise(layers: Mapping[str, Any]) -> Recognised | None:
@@ -28,7 +27,7 @@ def recognise(layers: Mapping[str, Any]) -> Recognised | None:
     if len(members) != len(fresh) or _outline(members) != _outline(list(fresh.values())):
         return None
     names = dict(zip(named_parameters(fresh), named_parameters(layers), strict=True))
-    return Recognised(embedding.config, names, BUILT_FROM.get(embedding))
+    return Recognised(embedding.config, names, embedding)
 
 
 def _outline(layers: list[Any]) -> list[tuple[Any, ...]]:

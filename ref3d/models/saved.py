@@ -3,7 +3,7 @@
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field, replace
 from functools import partial
-from typing import Any
+from typing import Any, NamedTuple
 from weakref import WeakKeyDictionary
 
 import numpy as np
@@ -17,6 +17,13 @@ from ref3d.sharding.geometry import Slices, shape_of
 from ref3d.tensor import Mesh
 
 STORED = {"F64": "float64", "F32": "float32", "F16": "float16", "BF16": "bfloat16"}
+
+
+class Origin(NamedTuple):
+    """What belongs to a loaded model besides its weights, and so goes into its checkpoints."""
+
+    tokenizer: Tokenizer
+    hub_settings: Mapping[str, Mapping[str, Any]]
 
 
 @dataclass(frozen=True)
@@ -45,7 +52,7 @@ class SavedModel:
         for name, weight in model.named_parameters().items():
             if not (is_bias_new and name.endswith(".mlp.bias")):
                 weight.source = partial(self._shard, name, weight)
-        BUILT_FROM[model.embedding] = self
+        ORIGINS[model.embedding] = Origin(self.tokenizer, self.hub_settings)
         return model
 
     def _shard(self, name: str, weight: Parameter) -> Array:
@@ -56,8 +63,8 @@ class SavedModel:
         )
 
 
-# The origin of each built model, by its first layer, so that a checkpoint can keep its tokenizer.
-BUILT_FROM: WeakKeyDictionary[Module, SavedModel] = WeakKeyDictionary()
+# By each model's first layer.
+ORIGINS: WeakKeyDictionary[Module, Origin] = WeakKeyDictionary()
 
 
 def read_slices(path: str, key: str, slices: Slices) -> np.ndarray:

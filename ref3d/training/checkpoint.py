@@ -14,8 +14,10 @@ import numpy as np
 
 from ref3d import limits
 from ref3d.errors import FileError
+from ref3d.files import folders
 from ref3d.files.reading import read_bytes
-from ref3d.models.saved import STORED, open_tensors, read_slices
+from ref3d.models.saved import STORED, Origin, open_tensors, read_slices
+from ref3d.models.tokenizer import Tokenizer
 from ref3d.sharding.geometry import Slices, shape_of
 from ref3d.training.manifest import MANIFEST, RESTORE, Fingerprint, read_manifest
 
@@ -29,6 +31,13 @@ def steps_in(folder: Path) -> dict[int, Path]:
     """The checkpoints in a run's folder, by step."""
     matches = (re.fullmatch(r"step-(\d+)", path.name) for path in folder.glob("step-*"))
     return {int(match[1]): folder / match[0] for match in matches if match}
+
+
+def discard_drafts(folder: Path) -> None:
+    """Remove from a run's folder the steps that a kill has left half written."""
+    for draft in folder.glob(".step-*.partial"):
+        if re.fullmatch(r"\.step-\d+\.partial", draft.name):
+            folders.discard(draft)
 
 
 def fingerprint(path: Path) -> Fingerprint:
@@ -87,6 +96,19 @@ class Checkpoint:
 
     def text(self, name: str) -> str:
         return read_bytes(self.folder / name, limits.TABLE_FILE).decode(errors="replace")
+
+    def origin(self) -> Origin:
+        """For a checkpoint of a GPT: its tokenizer, and what it has kept of a pretrained model."""
+        about = self.manifest["tokenizer"]
+        vocab = self.manifest["model"]["vocab"]
+        names = about["files"]
+        files = None if names is None else {name: self.text(name) for name in names}
+        # Ids beyond the bytes have no spelling, and can only be shown as numbers.
+        as_numbers = files is None and (about.get("numbers") or vocab > 256)
+        numbers = vocab if as_numbers else None
+        tokenizer = Tokenizer(files, tuple(about["end_tokens"]), str(self.folder), numbers)
+        hub_settings = {str(name): each for name, each in self.manifest.get("hub", {}).items()}
+        return Origin(tokenizer, hub_settings)
 
     def read(self, name: str, slices: Slices, kind: str = "weight") -> np.ndarray:
         """These slices of a stored tensor."""

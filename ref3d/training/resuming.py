@@ -4,12 +4,12 @@ Every rank judges the whole model, so all of them come to the same answer with n
 """
 
 import math
-import warnings
 from typing import TypeAlias
 
 import numpy as np
 
 from ref3d.errors import UsageError
+from ref3d.models.recognition import recognise
 from ref3d.training.checkpoint import Checkpoint
 from ref3d.training.model import Model
 from ref3d.training.slots import Slot, number_type
@@ -18,7 +18,9 @@ from ref3d.training.weights import Weights
 Contents: TypeAlias = dict[tuple[str, str], str]  # each tensor in words, by kind and weight's name
 
 
-def check_fits_trainer(saved: Checkpoint, model: Model, weights: Weights) -> None:
+def check_fits_trainer(
+    saved: Checkpoint, model: Model, weights: Weights, saved_with: str | None
+) -> None:
     stored = _stored(saved)
     wanted = _wanted(model, weights)
     ours = type(weights.optimizer).__name__
@@ -45,13 +47,24 @@ def check_fits_trainer(saved: Checkpoint, model: Model, weights: Weights) -> Non
             f"and {here} here; {fix}"
         )
 
-    # Not an error, since a class may have been renamed, subclassed or wrapped.
-    if is_another and weights.state_names and model.mesh.comm.rank == 0:
-        warnings.warn(
-            f"{saved.folder} was saved with {theirs}, and {ours} takes over its state "
-            f"({', '.join(weights.state_names)}), which is right only if both mean the same by it",
-            stacklevel=4,  # the caller of `trainer.load`
+    if is_another and weights.state_names and saved_with != theirs:
+        raise UsageError(
+            f"{saved.folder} was saved with {theirs}, and {ours} may mean something else by its "
+            f"state ({', '.join(weights.state_names)}); use {theirs}, or if both mean the same, "
+            f"as after a renaming, pass saved_with={theirs!r}"
         )
+    _check_heads(saved, model)
+
+
+def _check_heads(saved: Checkpoint, model: Model) -> None:
+    """Attention's matrices have one shape for any number of heads, but not one meaning."""
+    if "model" in saved.manifest and (gpt := recognise(model.functions)):
+        there = saved.manifest["model"]["heads"]
+        if there != gpt.config.heads:
+            raise UsageError(
+                f"{saved.folder} does not fit this trainer: the model has heads={there} there, "
+                f"and {gpt.config.heads} here; make the layers as when it was saved"
+            )
 
 
 def _stored(saved: Checkpoint) -> Contents:

@@ -29,6 +29,7 @@ from ref3d.training.memory import check_fits, check_memory
 from ref3d.training.metrics import MetricsFile
 from ref3d.training.model import Layers, Model
 from ref3d.training.optimizers import SGD, Optimizer
+from ref3d.training.saving import Extras
 from ref3d.training.stopping import StopRequest
 from ref3d.training.text import Corpus
 from ref3d.training.trainer import Stats, StepResult, Trainer
@@ -164,7 +165,7 @@ def _train(comm: Communicator, run: Run, corpus: Corpus, outputs: Outputs) -> Ra
             metrics_file.append(figures, durable=is_due)
         if outputs.out and is_due:
             saved = outputs.out / f"step-{step}"
-            trainer._save(saved, run.about, corpus.tokenizer)
+            trainer._save(saved, Extras(corpus.tokenizer, run.about))
         if comm.rank == 0:
             progress.info("step %d", step, extra={"metrics": figures})
         if stopped_by:

@@ -326,19 +326,25 @@ class Trainer:
             if weight.name in weights:
                 weight.assign(to_host(weights[weight.name]).__getitem__)
 
-    def save(self, folder: str | os.PathLike[str]) -> None:
-        """Write the weights, the optimizer's state and the step to a new folder, all or nothing."""
-        self._save(Path(folder).resolve(), about={})
-
-    def _save(
-        self, folder: Path, about: Mapping[str, Any], tokenizer: Tokenizer | None = None
+    def save(
+        self, folder: str | os.PathLike[str], *, tokenizer: Tokenizer | str | None = None
     ) -> None:
-        progress = saving.Progress(self.steps_taken, self._updates, self.loss_scale)
-        saving.save(self.model, self.weights, progress, folder, about, tokenizer)
+        """Write the weights, the optimizer's state and the step to a new folder, all or nothing.
 
-    def load(self, folder: str | os.PathLike[str]) -> None:
-        """Go on from what `save` wrote, under whatever layout."""
-        progress = saving.load(self.model, self.weights, Checkpoint(folder))
+        `tokenizer` says what a GPT's ids stand for: "bytes", or a loaded model's `tokenizer`.
+        """
+        self._save(Path(folder).resolve(), saving.Extras(tokenizer))
+
+    def _save(self, folder: Path, extras: saving.Extras) -> None:
+        progress = saving.Progress(self.steps_taken, self._updates, self.loss_scale)
+        saving.save(self.model, self.weights, progress, folder, extras)
+
+    def load(self, folder: str | os.PathLike[str], *, saved_with: str | None = None) -> None:
+        """Go on from what `save` wrote, under whatever layout.
+
+        `saved_with` names another class of optimizer, whose state this trainer's may take over.
+        """
+        progress = saving.load(self.model, self.weights, Checkpoint(folder), saved_with)
         self.steps_taken = progress.step
         self._updates = progress.updates
         self.loss_scale = progress.loss_scale or self.loss_scale

@@ -22,7 +22,7 @@ ABSENT = ...  # as a value in a change: drop the key
 DENSE = replace(LLAMA, heads=6, kv_heads=3, head_dim=4, tied=False)
 MIXTURE = replace(DENSE, experts=5, expert_hidden=3)
 NATIVE = [
-    ("gpt2", replace(GPT2, document_end=255, padding_token=5)),
+    ("gpt2", replace(GPT2, padding_token=5)),
     ("llama", replace(DENSE, rope_scaling=(8, 1, 4, 16), qkv_bias=True, out_bias=True)),
     ("llama", replace(MIXTURE, dense_layers=[0, 1])),
     ("mistral", replace(DENSE, window=3, padding_token=5)),

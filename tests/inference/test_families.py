@@ -143,6 +143,25 @@ def test_a_model_that_no_family_expresses_is_refused_before_any_writing(config, 
     assert not list(tmp_path.iterdir())
 
 
+def test_the_end_of_a_document_is_dropped_only_on_request(tmp_path):
+    model = saved_model(replace(GPT2, document_end=4))
+    with pytest.raises(Ref3dError, match="document_end=4, and transformers would attend across"):
+        export(model, tmp_path)
+    export(model, tmp_path, drop_document_end=True)
+    ours, theirs = model.build(Mesh())(IDS).to_dense(), logits(tmp_path)
+    np.testing.assert_allclose(theirs[:, :3], ours[:, :3], atol=1e-5)  # the first document
+    assert not np.allclose(theirs[:, 3:], ours[:, 3:], atol=1e-3)
+
+
+def test_a_weight_that_the_dtype_cannot_hold_is_not_exported_as_infinite(tmp_path):
+    model = saved_model(GPT2)
+    large = replace(model, read=lambda name, slices: model.read(name, slices) * 1e6)
+    with pytest.raises(Ref3dError, match=r"in float16, where its \S+ would be infinite"):
+        export(large, tmp_path, dtype="float16")
+    export(large, tmp_path, dtype="bfloat16")
+    assert all(np.isfinite(w).all() for w in load_file(tmp_path / "model.safetensors").values())
+
+
 def test_the_balance_loss_is_exported_in_transformers_units():
     settings = new_settings(replace(MIXTURE, layers=6, balance_rate=0.5), ())
     assert settings["router_aux_loss_coef"] == pytest.approx(0.5 * 6 / 2)

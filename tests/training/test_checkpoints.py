@@ -79,7 +79,11 @@ def test_a_16_bit_run_keeps_its_master_weights_and_loss_scale(tmp_path):
 
 def test_a_checkpoint_of_other_layers_or_another_optimizer_is_refused(tmp_path):
     with_trainer(lambda trainer: trainer.save(tmp_path / "c"), Layout())
-    for config, options in [(replace(TINY, layers=3), {}), (TINY, {"optimizer": SGD()})]:
+    for config, options in [
+        (replace(TINY, layers=3), {}),
+        (replace(TINY, heads=2), {}),  # whose weights have the same shapes
+        (TINY, {"optimizer": SGD()}),
+    ]:
         with pytest.raises(RankError, match="does not fit this trainer"):
             with_trainer(lambda trainer: trainer.load(tmp_path / "c"), Layout(), config, **options)
     with pytest.raises(RankError, match="exists already"):
@@ -231,8 +235,8 @@ def test_a_run_that_is_killed_while_saving_resumes_as_the_unbroken_one(train, mo
     assert python("-c", script).returncode == -signal.SIGKILL
     assert sorted(os.listdir("run")) == [".step-2.partial", "step-1"]
     assert figures("a")[:, 0].tolist() == [1, 2]  # a step's line comes before its checkpoint
-    assert train("--resume run --pp 2 --out run --save-every 1 --metrics a")[0] == 0
-    assert sorted(os.listdir("run")) == ["step-1", "step-2", "step-3"]
+    assert train("--resume run --pp 2 --out run --metrics a")[0] == 0
+    assert sorted(os.listdir("run")) == ["step-1", "step-3"]
     train(f"{flags} --out whole --metrics b")
     np.testing.assert_allclose(figures("a"), figures("b"), rtol=1e-9)
 
@@ -307,6 +311,39 @@ def test_a_trainer_keeps_the_tokenizer_and_settings_of_the_model_that_it_was_bui
     Trainer(Mesh().comm, lambda m: origin.build(m).layers, nn.cross_entropy).save(tmp_path / "c")
     loaded = load_model(tmp_path / "c")
     assert (replace(loaded.tokenizer, origin=""), loaded.hub_settings) == (tokenizer, hub)
+
+
+def test_ids_are_bytes_only_if_the_saver_says_so_and_then_stay_bytes(tmp_path):
+    def trainer(vocab=256):
+        config = replace(TINY, vocab=vocab)
+        return Trainer(Mesh().comm, lambda mesh: GPT(mesh, config).layers, nn.cross_entropy)
+
+    trainer().save(tmp_path / "ids")
+    trainer().save(tmp_path / "bytes", tokenizer="bytes")
+    resumed = trainer()
+    resumed.load(tmp_path / "bytes")
+    resumed.save(tmp_path / "later")
+    encoded = [load_model(tmp_path / c).tokenizer.encode("72") for c in ("ids", "bytes", "later")]
+    assert encoded == [[72], [55, 50], [55, 50]]
+    for vocab, tokenizer, message in (257, "bytes", "more than the 256"), (9, "gpt2", "must be"):
+        with pytest.raises(ValueError, match=message):
+            trainer(vocab).save(tmp_path / "refused", tokenizer=tokenizer)
+    assert sorted(os.listdir(tmp_path)) == ["bytes", "ids", "later"]
+
+
+def test_ranks_that_name_different_folders_are_refused_alike(tmp_path):
+    def program(trainer):
+        own = tmp_path / str(trainer.mesh.comm.rank)
+        with pytest.raises(OSError, match=r"rank 1 cannot see .* must name one folder"):
+            trainer.save(own)
+        assert not os.listdir(tmp_path)
+        for name in "01":
+            trainer.step(*token_batches(TINY, 2)[0])
+            trainer.save(tmp_path / name)
+        with pytest.raises(ValueError, match="rank 1 opened another checkpoint than rank 0"):
+            trainer.load(own)
+
+    with_trainer(program, Layout(tp=2))
 
 
 def swap_a_norm(gpt):

@@ -398,7 +398,7 @@ def test_any_state_resumes_under_any_layout(tmp_path_factory, data, run, optimiz
     check_resume(tmp_path_factory.mktemp("run") / "c", config, before, after, optimizer)
 
 
-def test_a_checkpoint_of_another_optimizer_is_refused_or_if_it_fits_is_remarked_on(tmp_path):
+def test_a_checkpoint_of_another_optimizer_is_refused_even_if_its_state_fits(tmp_path):
     def trainer(optimizer):
         return Trainer(Mesh().comm, lambda m: [Scale(m)], mean_output, optimizer=optimizer)
 
@@ -408,8 +408,10 @@ def test_a_checkpoint_of_another_optimizer_is_refused_or_if_it_fits_is_remarked_
             Ref3dError, match=f"with Lion, so use that in place of {name_of(other)}"
         ):
             trainer(other).load(tmp_path / "c")
-    with pytest.warns(UserWarning, match=r"saved with Lion, and Mine takes over its state \(m\)"):
-        trainer(custom(lr=1)).load(tmp_path / "c")
+    for name in None, "AdamW":
+        with pytest.raises(Ref3dError, match=r"Mine may mean something else by its state \(m\)"):
+            trainer(custom(lr=1)).load(tmp_path / "c", saved_with=name)
+    trainer(custom(lr=1)).load(tmp_path / "c", saved_with="Lion")
 
 
 def test_every_stage_refuses_state_that_only_one_of_them_would_miss(tmp_path):
