@@ -64,6 +64,7 @@ class Nccl(Staged):
         self._world: Any = None  # NCCL's communicator of all ranks
         # The sends and receives that have met their partners, and wait to go as one group.
         self._group: list[tuple[Request, list[Transfer]]] = []
+        self._connected: set[tuple[str, int]] = set()  # each a direction and a peer
         self._watchdog = Watchdog(self._cuda, nccl)
 
     def connect(self, world: Link) -> Task[None]:
@@ -117,6 +118,15 @@ class Nccl(Staged):
         """How many sends and receives wait for `queue_group`."""
         return len(self._group)
 
+    def new_peers(self) -> set[int]:
+        """The ranks that NCCL has yet to connect this one to, for the group."""
+        return {
+            peer
+            for _, transfers in self._group
+            for direction, _, peer in transfers
+            if (direction, peer) not in self._connected
+        }
+
     def queue_group(self) -> None:
         group = self._group
         self._group = []
@@ -132,6 +142,7 @@ class Nccl(Staged):
         for direction, array, peer in transfers:
             issue = self._world.send if direction == "send" else self._world.recv
             issue(array.data.ptr, array.nbytes, self._nccl.NCCL_UINT8, peer, self._stream.ptr)
+            self._connected.add((direction, peer))
         self._nccl.groupEnd()
 
     # NCCL's own collectives. It has none for unequal pieces, and promises nothing about NaN in a

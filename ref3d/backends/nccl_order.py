@@ -10,11 +10,15 @@ Two rules keep the program's order:
 
 - A collective is queued before its call returns, even a non-blocking one.
 - Sends and receives gather in one NCCL group. It is queued when the rank next waits or starts a
-  collective, and once each of them has met its partner.
+  collective, and once each of them has met its partner. A first contact needs more: see
+  nccl_contact.py.
 """
 
+import contextlib
+from collections.abc import Iterator
 from typing import Any
 
+from ref3d.backends import nccl_contact
 from ref3d.backends.nccl import Nccl
 from ref3d.comm.calls import Call
 from ref3d.comm.endpoint import Endpoint, Handle
@@ -48,7 +52,7 @@ class NcclHandle(Handle[T]):
 
 class NcclEndpoint(Endpoint):
     device: Nccl
-    _group_may_grow = False
+    _group_is_held = False
 
     def start(self, call: Call, tag: Tag, task: Task[T], arrays: Any) -> Handle[T]:
         must_keep_order = call.is_collective and _may_use_gpu(call)
@@ -58,11 +62,8 @@ class NcclEndpoint(Endpoint):
         handle = NcclHandle(self, call, tag, task, arrays)
         self.pending.append(handle)
         # The program's next call may be the receive that has to share a group with this send.
-        self._group_may_grow = True
-        try:
+        with self._holding_group():
             self.progress()
-        finally:
-            self._group_may_grow = False
 
         if must_keep_order:
             self.wait(handle)
@@ -78,17 +79,38 @@ class NcclEndpoint(Endpoint):
             self.progress()  # the group may be complete, and then no message would wake us
         super().wait(handle)
 
+    def progress(self) -> None:
+        super().progress()
+        if self._group_is_complete():
+            self._meet_new_peers()
+            with self.device.on_own_stream():
+                self.device.queue_group()
+            super().progress()  # which ends the group's calls
+
     def advance_calls(self) -> None:
         with self.device.on_own_stream():
             super().advance_calls()
-            if self._group_is_complete():
-                self.device.queue_group()
-                for handle in self.pending:
-                    if not handle.finished:
-                        handle.advance()
+
+    def _meet_new_peers(self) -> None:
+        new_peers = self.device.new_peers() - {self.transport.rank}
+        if not new_peers:
+            return
+        call = self._sends_and_receives()[0].call._replace(advice=nccl_contact.ADVICE)
+        meeting = Handle(self, call, nccl_contact.TAG, nccl_contact.meet(self.transport, new_peers))
+        self.pending.append(meeting)
+        with self._holding_group():
+            self.wait(meeting)
+
+    @contextlib.contextmanager
+    def _holding_group(self) -> Iterator[None]:
+        self._group_is_held = True
+        try:
+            yield
+        finally:
+            self._group_is_held = False
 
     def _group_is_complete(self) -> bool:
-        if self._group_may_grow or self.device.group_size() == 0:
+        if self._group_is_held or self.device.group_size() == 0:
             return False
         return self.device.group_size() == len(self._sends_and_receives())
 

@@ -11,7 +11,7 @@ one key-value head, which is simply broadcast:
 
 The table of scores has queries × keys entries. A query needs only its own row, so the table is
 made a chunk of rows at a time, and memory grows with the sequence and not with its square (Rabe
-and Staats 2021). On a CPU, twins in `kernels/cpu` get the same result in smaller tiles.
+and Staats 2021). Twins in `kernels` get the same result in smaller tiles, as FlashAttention does.
 """
 
 import math
@@ -79,10 +79,10 @@ def attention(
 
 
 class Totals(NamedTuple):
-    """The softmax's two sums over all keys, for the backward of only one block of them."""
+    """What `attention` gave for all keys, for the backward of only one block of them."""
 
-    log_sum_exp: Array  # [batch kv_heads group queries]
-    expected: Array  # likewise: the sum of probability × its gradient
+    out: Array
+    log_sum_exp: Array
 
 
 @replaceable
@@ -123,7 +123,9 @@ def attention_backward(
         else:
             share_of_block = xp.exp(of_block - totals.log_sum_exp[..., queries])
             probabilities = probabilities * share_of_block[..., None]
-            expected = totals.expected[..., queries, None]
+            # That sum is over all keys, which no one block has. But dp = g·v, and Σ p v is the
+            # output, so Σ p dp = g·out (Dao et al. 2022).
+            expected = (g_rows * totals.out[..., queries, :]).sum(-1, keepdims=True)
         d_scores = probabilities * (d_probabilities - expected) / math.sqrt(q.shape[-1])
 
         # k and v were broadcast over the group, so their gradients are summed over it.

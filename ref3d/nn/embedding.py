@@ -15,9 +15,9 @@ import numpy as np
 
 from ref3d.arrays import Array, as_matrix, namespace
 from ref3d.errors import OutOfRangeError, UsageTypeError, whole_number
-from ref3d.kernels import replaceable
 from ref3d.nn.linear import DEFAULT_AXIS, as_tensor, placement_like
 from ref3d.nn.module import Module, Parameter
+from ref3d.ops.scatter import scatter_add
 from ref3d.sharding.placements import Replicate, Shard
 from ref3d.tensor import Mesh, ParallelTensor
 from ref3d.tensor.context import Context
@@ -91,17 +91,6 @@ def _(g: Array, ids: Array, padding: int | None, ctx: Context) -> Array:
     if padding is not None:
         is_local = is_local & (ids.reshape(ids.size) != padding)
     return scatter_add(as_matrix(g), rows, is_local, held.stop - held.start)
-
-
-@replaceable
-def scatter_add(values: Array, rows: Array, wanted: Array, length: int) -> Array:
-    """From `length` rows of zeros, `out[rows[i]] += values[i]` for each i that is wanted."""
-    xp = namespace(values)
-    out = xp.zeros((length, values.shape[1]), values.dtype)
-    if out.size > 0:
-        # `out[rows] += values` would count a repeated row only once.
-        xp.add.at(out, rows, xp.where(wanted[:, None], values, 0))
-    return out
 
 
 def local_ids(ids: Array, held: slice) -> tuple[Array, Array]:

@@ -18,7 +18,7 @@ order of `zigzag.py`. Masks and dropout go by a token's index in the whole seque
 from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
 
-from ref3d.arrays import Array, namespace, wide_dtype, widen
+from ref3d.arrays import Array, namespace, wide_dtype
 from ref3d.comm.communicator import Communicator
 from ref3d.kernels import replaceable
 from ref3d.nn.dot_product import NO_KEYS, Totals, attention, attention_backward
@@ -102,10 +102,8 @@ def _(
     q, _, _ = split_qkv(qkv)
     mask = CausalMask(0, window, positions)
     g = split_heads(g, head_dim=q.shape[-1])
+    out = split_heads(out, head_dim=q.shape[-1])
     [log_sum_exp] = unrounded
-    # The softmax's backward needs Σ p dp over all keys, which no one block has. But dp = g·v, and
-    # Σ p v is the output, so that sum is g·out (Dao et al. 2022).
-    expected = (widen(g) * split_heads(out, head_dim=q.shape[-1])).sum(-1)
 
     grad = xp.zeros(qkv.shape, wide_dtype(qkv.dtype))
     dq, _, _ = split_qkv(grad)
@@ -119,7 +117,7 @@ def _(
             operands = q[queries], k[keys], v[keys]
             q_term, k_term, v_term = (xp.empty(x.shape, grad.dtype) for x in operands)
             terms = q_term, k_term, v_term
-            totals = Totals(log_sum_exp[queries], expected[queries])
+            totals = Totals(out[queries], log_sum_exp[queries])
             attention_backward(g[queries], *operands, own_mask, own_dropout, None, terms, totals)
             dq[queries] += q_term
             dk[keys] += k_term

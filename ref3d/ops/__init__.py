@@ -12,7 +12,8 @@ Start with matmul.py, whose rule is all of tensor parallelism.
     joining.py      concatenate, stack, split and pad
     reordering.py   roll, flip, tile and repeat: elements move to places that all ranks know
     lookup.py       x[ids] and x[mask]: the places depend on a tensor
-    indexing.py     x[index], which is any mixture of the last two and of slices
+    scatter.py      the sum over rows that repeat, which is the gradient of both
+    indexing.py     x[index], which is any mixture of those two and of slices
     making.py       zeros_like and its kin
 """
 

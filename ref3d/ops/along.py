@@ -14,6 +14,7 @@ from ref3d.arrays import Array, namespace
 from ref3d.errors import UsageError, UsageTypeError, check_choice, whole_number
 from ref3d.ops.operands import along_one_dim, as_tensors, spell
 from ref3d.ops.reductions import Dims, local_extreme
+from ref3d.ops.scatter import scatter_add
 from ref3d.sharding.placements import positive_dim
 from ref3d.sharding.rules import Rule
 from ref3d.tensor import ParallelTensor
@@ -145,10 +146,10 @@ _register_sort(argsort)
 def bincount(x: Array, weights: Array, *, bins: int, ctx: Context) -> Array:
     xp = namespace(x)
     ctx.require((x >= 0).all(), UsageError("bincount counts numbers from 0 up, not negative ones"))
-    dtype = np.intp if weights is None else np.float64
-    if x.size == 0:
-        return xp.zeros(bins, dtype)
-    return xp.bincount(xp.maximum(x, 0), weights, minlength=bins).astype(dtype)
+    x = xp.maximum(x, 0)
+    if weights is not None:
+        return scatter_add(weights.astype(np.float64)[:, None], x, None, bins)[:, 0]
+    return xp.bincount(x, minlength=bins).astype(np.intp) if x.size else xp.zeros(bins, np.intp)
 
 
 @bincount.gradient("weights")

@@ -16,9 +16,10 @@ from typing import Any
 
 import numpy as np
 
-from ref3d.arrays import Array, Shape, namespace
+from ref3d.arrays import Array, Shape, as_matrix, namespace
 from ref3d.errors import OutOfRangeError, UsageError
 from ref3d.ops.operands import spell
+from ref3d.ops.scatter import scatter_add
 from ref3d.ops.views import broadcast_to, merge_dims
 from ref3d.sharding import rules
 from ref3d.sharding.geometry import shape_of
@@ -52,11 +53,14 @@ def look_up(x: Array, *index: Array, beside: Beside, ndim: int, ctx: Context) ->
 def _(g: Array, index: list[Array], beside: Beside, ndim: int, ctx: Context) -> Array:
     xp = namespace(g)
     places, is_here = _local_places(index, beside, ndim, xp, ctx)
-    grad = xp.zeros(shape_of(ctx.slices("x")), g.dtype)
-    if grad.size and g.size:
-        # `grad[places] += g` would count an element that was looked up twice only once.
-        xp.add.at(grad, places, xp.where(_as_rows(is_here, g.ndim - ndim), g, 0))
-    return grad
+    shape = shape_of(ctx.slices("x"))
+    indexed = shape[: len(beside)]
+    rows = xp.zeros(g.shape[:ndim], np.intp)  # as if the indexed dims were one
+    for place, length in zip(places, indexed):
+        rows = rows * length + place.astype(np.intp)
+    wanted = xp.broadcast_to(is_here, rows.shape)
+    grad = scatter_add(as_matrix(g, ndim), rows.ravel(), wanted.ravel(), math.prod(indexed))
+    return grad.reshape(shape)
 
 
 def _local_places(

@@ -15,9 +15,10 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from ref3d.arrays import Array, namespace
+from ref3d.arrays import Array, as_matrix, namespace
 from ref3d.errors import UsageError
 from ref3d.ops.operands import along_one_dim, known_integers
+from ref3d.ops.scatter import scatter_add
 from ref3d.ops.views import reshaped
 from ref3d.sharding.geometry import shape_of
 from ref3d.sharding.placements import Replicate, consecutive, even_sizes, positive_dim
@@ -54,11 +55,13 @@ def _reorder_gradient(g: Array, dim: int, routes: Routes, ctx: Context) -> Array
     """The same routes, backwards. A row that was used several times gets the sum."""
     xp = namespace(g)
     rows = g.swapaxes(0, dim)
-    of_arrived = xp.zeros((sum(routes.arriving), *rows.shape[1:]), g.dtype)
-    if len(rows) == len(of_arrived):  # no row was used twice, and assigning is far quicker
-        of_arrived[xp.asarray(routes.order)] = rows
-    elif rows.size:
-        xp.add.at(of_arrived, xp.asarray(routes.order), rows)
+    shape = (sum(routes.arriving), *rows.shape[1:])
+    order = xp.asarray(routes.order)
+    if len(rows) == shape[0]:  # no row was used twice, and assigning is far quicker
+        of_arrived = xp.zeros(shape, g.dtype)
+        of_arrived[order] = rows
+    else:
+        of_arrived = scatter_add(as_matrix(rows, 1), order, None, shape[0]).reshape(shape)
     returned = ctx.comm.all_to_all([of_arrived[span] for span in consecutive(routes.arriving)])
     grad = xp.zeros(shape_of(ctx.slices("x")), g.dtype)
     for sent, piece in zip(routes.sent, returned):

@@ -132,6 +132,56 @@ def test_a_stray_token_is_reported_when_a_result_is_next_read(gpus):
         ref3d.launch(program, 1, backend="nccl")
 
 
+@pytest.mark.parametrize("ranks", [2, 3])
+def test_a_first_contact_that_would_block_the_host_is_a_deadlock_error(gpus, ranks):
+    def program(comm):
+        """Something goes once round a ring, whose first rank sends and receives in one call."""
+        after, before = (comm.rank + 1) % ranks, (comm.rank - 1) % ranks
+        if comm.rank == 0:
+            return comm.sendrecv(comm.xp.ones(1), after, before)
+        return comm.send(comm.recv(before), after)
+
+    if most_on_nccl(gpus) < ranks:
+        pytest.skip(f"it needs {ranks} GPUs")
+    with pytest.raises(
+        DeadlockError, match=r"(?s)rank 1: waits for rank 0 in recv.*start together"
+    ):
+        ref3d.launch(program, ranks, backend="nccl", timeout=50)
+
+
+def test_a_first_contact_waits_for_the_peers_of_a_peer(gpus):
+    def program(comm):
+        """Ranks 0 and 1 are ready. But NCCL would hold rank 1 for rank 2, which needs rank 0."""
+        x = comm.xp.ones(1)
+        if comm.rank == 0:
+            return comm.recv(1), comm.send(x, 2)
+        return comm.sendrecv(x, 0, 2) if comm.rank == 1 else comm.sendrecv(x, 1, 0)
+
+    if most_on_nccl(gpus) < 3:
+        pytest.skip("it needs 3 GPUs")
+    with pytest.raises(DeadlockError, match="start together"):
+        ref3d.launch(program, 3, backend="nccl", timeout=50)
+
+
+def test_replicas_sum_the_rows_that_repeat_to_the_same_bits(gpus):
+    def program(comm):
+        mesh = Mesh(comm, dp=2)
+        rng = np.random.default_rng(0)
+        ids = ParallelTensor.from_dense(rng.integers(0, 3, 5000), mesh)
+        weights = ParallelTensor.from_dense(rng.normal(size=(5000, 8)), mesh)
+        table = ParallelTensor.from_dense(np.ones((3, 8)), mesh, requires_grad=True)
+        (table[ids] * weights).sum().backward()
+        by_lookup = table.grad.local.tolist()
+        table.grad = None
+        (np.repeat(table, [1000, 1, 3999], 0) * weights).sum().backward()
+        return by_lookup, table.grad.local.tolist(), np.bincount(ids, weights[:, 0]).local.tolist()
+
+    first, second = ref3d.launch(program, 2, **where(gpus, 2))
+    assert first == second
+    for found, wanted in zip(first, ref3d.launch(program, 2, backend="threads")[0]):
+        np.testing.assert_allclose(found, wanted, rtol=1e-9)
+
+
 # What only the stand-in can show.
 
 

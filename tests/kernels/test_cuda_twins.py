@@ -15,8 +15,9 @@ from ref3d import Ref3dError
 from ref3d.arrays import as_dtype, is_float, wide_dtype
 from ref3d.backends.cuda import gpu_problem
 from ref3d.kernels import DEFINITIONS, cuda
-from ref3d.kernels.cuda.attention import CHUNK
+from ref3d.kernels.cuda.chunked_attention import CHUNK
 from ref3d.kernels.cuda.matmul import multiply
+from ref3d.kernels.cuda.scatter import PIECE
 from ref3d.kernels.cuda.sums import BAND
 from ref3d.nn.dot_product import NO_KEYS, Totals
 from ref3d.nn.dropout import DropoutMask
@@ -262,13 +263,14 @@ def test_the_loss(agree):
 
 
 @covers("scatter_add")
-def test_the_embeddings_gradient(agree):
+def test_rows_that_repeat_are_summed(agree):
     def program(kernels, inputs):
-        for tokens, width in SHAPES:
+        for tokens, width in [*SHAPES, (3 * PIECE + 5, 8)]:
             for values, length in zip(inputs.in_every_layout(tokens, width), [1, 4, 0, 90]):
                 wanted = (inputs.integers(4, tokens) > 0) & (length > 0)
                 rows = inputs.integers(max(1, length), tokens)
                 yield kernels.scatter_add(values, rows, wanted, length)
+                yield kernels.scatter_add(values, rows, None, length + 1)
 
     agree(program)
 
@@ -291,6 +293,8 @@ def test_the_optimizers(agree):
                 yield from (x.copy() for x in (weight, m, rounded) if x is not None)
                 gradients.append(grad)
         yield kernels.sum_of_squares(*gradients)
+        if inputs.dtype.name != "float16":
+            yield kernels.sum_of_squares(inputs.normal(9, scale=1e30))
         yield kernels.sum_of_squares(*gradients[1:])
         yield kernels.sum_of_squares(gradients[-1])
         yield kernels.sum_of_squares(
@@ -332,6 +336,11 @@ ATTENTIONS = {
     "later queries": ((2, 9, 1, 2, 8), {"offset": 20, "keys": 29}),
     "queries that see no key": ((2, 12, 1, 2, 8), {"offset": 3, "keys": 5, "window": 4}),
     "nothing to see": ((2, 3, 1, 2, 8), {"offset": 30, "keys": 5, "window": 4}),
+    # In 16 bits and with no dropout, cuDNN takes these.
+    "fused": ((2, 130, 3, 1, 64), {}),
+    "fused groups in a window": ((2, 77, 2, 3, 16), {"window": 20}),
+    "fused, of an earlier block": ((1, 70, 1, 2, 16), {"offset": 90, "keys": 91}),
+    "fused later queries": ((2, 64, 2, 1, 64), {"offset": 37, "keys": 101}),
     "no heads": ((2, 5, 0, 2, 8), {}),
     "no sequences": ((0, 5, 2, 2, 8), {}),
 }
@@ -360,8 +369,7 @@ def test_attention(agree, drop, backward):
 
             totals = None
             if backward == "of a block":
-                expected = inputs.normal(*q.shape[:-1], dtype=inputs.wide)
-                totals = Totals(inputs.xp.logaddexp(log_sum_exp, 1), expected)
+                totals = Totals(inputs.normal(*q.shape), inputs.xp.logaddexp(log_sum_exp, 1))
             gradients = tuple(inputs.normal(*x.shape) for x in (q, k, v))
             g = inputs.normal(*q.shape)
             kernels.attention_backward(g, q, k, v, mask, dropout, kept, gradients, totals)

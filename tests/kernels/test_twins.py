@@ -157,13 +157,13 @@ def test_attention_under_windows_and_documents_where_a_query_may_see_no_key(
     mask = CausalMask(offset, window, positions)
     shape = (2, 2, 2, keys, queries)
     dropout = DropoutMask(Field("key", shape, tuple(slice(0, n) for n in shape)), 0.3)
-    expected = normal(rng, q.shape[:-1], dtype)
+    of_all_keys = normal(rng, q.shape, dtype)
 
     def program(kernels):
         kept = [] if backward == "kept" else None
         out, log_sum_exp = kernels.attention(q, k, v, mask, dropout, kept)
         totals = (
-            Totals(np.logaddexp(log_sum_exp, 1), expected) if backward == "of a block" else None
+            Totals(of_all_keys, np.logaddexp(log_sum_exp, 1)) if backward == "of a block" else None
         )
         gradients = tuple(np.full_like(x, np.nan) for x in (q, k, v))
         kernels.attention_backward(g, q, k, v, mask, dropout, kept, gradients, totals)
@@ -326,11 +326,13 @@ def test_the_losss_exponentials(rng, tokens, vocab, dtype, scale):
 @covers("scatter_add")
 @examples(60)
 @given(rngs, row_counts, widths, st.integers(0, 9), dtypes, st.sampled_from([0, 0.5, 1]))
-def test_the_embeddings_gradient(rng, tokens, width, length, dtype, share):
+def test_rows_that_repeat_are_summed(rng, tokens, width, length, dtype, share):
     values = normal(rng, (tokens, width), dtype)
     wanted = (rng.random(tokens) < share) & (length > 0)
     rows = np.where(wanted, rng.integers(0, max(1, length), tokens), 0)
     assert_twins_agree(lambda kernels: [kernels.scatter_add(values, rows, wanted, length)])
+    if length:
+        assert_twins_agree(lambda kernels: [kernels.scatter_add(values, rows, None, length)])
 
 
 @covers("sum_of_squares")

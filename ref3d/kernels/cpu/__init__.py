@@ -5,7 +5,6 @@ Every function imported here replaces the `@replaceable` function of the same na
 
 from ref3d.kernels.cpu.dropout import dropout_backward as dropout_backward
 from ref3d.kernels.cpu.dropout import dropout_forward as dropout_forward
-from ref3d.kernels.cpu.embedding import scatter_add as scatter_add
 from ref3d.kernels.cpu.gelu import gelu_and_slope as gelu_and_slope
 from ref3d.kernels.cpu.linear import linear_forward as linear_forward
 from ref3d.kernels.cpu.loss import shifted_exponentials as shifted_exponentials
@@ -18,6 +17,7 @@ from ref3d.kernels.cpu.optimizers import sgd_update as sgd_update
 from ref3d.kernels.cpu.optimizers import sum_of_squares as sum_of_squares
 from ref3d.kernels.cpu.random import map_outer_sum as map_outer_sum
 from ref3d.kernels.cpu.rotary import turn_pairs as turn_pairs
+from ref3d.kernels.cpu.scatter import scatter_add as scatter_add
 from ref3d.kernels.cpu.sums import column_sums as column_sums
 from ref3d.kernels.cpu.swiglu import swiglu_backward as swiglu_backward
 from ref3d.kernels.cpu.swiglu import swiglu_forward as swiglu_forward

@@ -111,24 +111,27 @@ def attention_backward(
         dv[..., written:, :] = 0
 
     scale = head_dim**-0.5
+    if totals:
+        whole_out, log_sum_exp = totals
+        expected = np.vecdot(g, whole_out) * scale
     for index, tile in enumerate(_tiles(q.shape, keys, mask.offset, mask.window)):
         q_tile = q[tile.queries]
         k_tile = k[tile.keys]
+        per_query = (*tile.queries[:-2], None, tile.queries[-2])
         if kept:
             probabilities, keep = kept[index]
         else:
             probabilities, of_tile = _softmax_of_tile(q_tile, k_tile, mask, tile)
             keep = _draw(dropout, tile)
         if totals:
-            log_sum_exp, expected = (total[tile.queries[:-1]][..., None, :] for total in totals)
-            probabilities *= np.exp(of_tile[..., None, :] - log_sum_exp)
+            probabilities *= np.exp(of_tile[..., None, :] - log_sum_exp[per_query])
         weights = _drop(probabilities, keep, dropout)
         _add_product(weights, g[tile.queries], dv[tile.keys], tile.is_first)
 
         # p dp equals weights × their gradient, so dropout needs no pass of its own.
         d_scores = v[tile.keys] @ _scaled_columns(g[tile.queries])
         d_scores *= weights
-        d_scores -= probabilities * (expected * scale if totals else _sum_over_keys(d_scores))
+        d_scores -= probabilities * (expected[per_query] if totals else _sum_over_keys(d_scores))
         np.matmul(d_scores.mT, k_tile, out=dq[tile.queries])
         _add_product(d_scores, q_tile, dk[tile.keys], tile.is_first)
 

@@ -16,7 +16,6 @@ from ref3d.kernels.cuda.attention import attention as attention
 from ref3d.kernels.cuda.attention import attention_backward as attention_backward
 from ref3d.kernels.cuda.dropout import dropout_backward as dropout_backward
 from ref3d.kernels.cuda.dropout import dropout_forward as dropout_forward
-from ref3d.kernels.cuda.embedding import scatter_add as scatter_add
 from ref3d.kernels.cuda.loss import cross_entropy_backward as cross_entropy_backward
 from ref3d.kernels.cuda.loss import row_maxima as row_maxima
 from ref3d.kernels.cuda.loss import shifted_exponentials as shifted_exponentials
@@ -37,6 +36,7 @@ from ref3d.kernels.cuda.routing import chosen_columns_backward as chosen_columns
 from ref3d.kernels.cuda.routing import dots_with_rows as dots_with_rows
 from ref3d.kernels.cuda.routing import largest_first as largest_first
 from ref3d.kernels.cuda.routing import sum_of_rows as sum_of_rows
+from ref3d.kernels.cuda.scatter import scatter_add as scatter_add
 from ref3d.kernels.cuda.sums import add as add
 from ref3d.kernels.cuda.sums import column_dots as column_dots
 from ref3d.kernels.cuda.sums import column_sums as column_sums

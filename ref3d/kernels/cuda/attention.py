@@ -1,48 +1,23 @@
-"""The twins of attention, in `nn/dot_product.py`: batched matmuls round the kernel of `softmax.py`.
+"""The twins of attention, in `nn/dot_product.py`. There are two kernels, and this file chooses.
 
-As in the definition, queries go in chunks, each with only the keys that it can see. Scores are
-float32, since exp magnifies their rounding, and everything else has the inputs' dtype.
+    fused_attention.py     cuDNN's FlashAttention, whose scores never leave the chip
+    chunked_attention.py   batched matmuls round a softmax, for the calls that cuDNN does not take
 
-cuBLAS takes a stack of matrices that are evenly spaced, so the heads are first copied into one:
-
-    q       [batch kv_heads group seq d]   ->   [batch×kv_heads seq×group d]
-    k, v    [batch kv_heads   1   seq d]   ->   [batch×kv_heads    seq    d]
-
-The queries that share a key-value head are then rows of one matrix. So k and v are not repeated,
-and the matmul itself sums their gradients over the group.
+cuDNN compiles its kernels for the card that it finds, so no test can have tried them all. Before
+a kind of call is first fused, both kernels therefore get one small problem of that kind.
 """
 
-import math
+import warnings
+from dataclasses import replace
+from functools import cache
 from typing import Any, NamedTuple
 
-from ref3d.arrays import Array, Shape, is_float, namespace, wide_dtype
-from ref3d.kernels.cuda.dropout import threshold
-from ref3d.kernels.cuda.kernel import (
-    VECTOR,
-    PerElement,
-    as_signed,
-    ceil_div,
-    dense,
-    element_strides,
-    empty_padded,
-    run_length,
-)
-from ref3d.kernels.cuda.matmul import multiply
-from ref3d.kernels.cuda.softmax import softmax, softmax_backward
+import numpy as np
 
-# Smaller chunks skip more of the masked half, and larger ones take fewer launches.
-CHUNK = 256
-NO_WINDOW = 2**62
-
-
-class Chunk(NamedTuple):
-    rows: slice  # of the stacked queries
-    keys: slice
-    layout: tuple[int, ...]  # as the softmax's kernels take it
-
-    @property
-    def pitch(self) -> int:
-        return self.layout[-1]
+from ref3d.arrays import Array, is_float, namespace, widen
+from ref3d.kernels.cuda import chunked_attention as chunked
+from ref3d.kernels.cuda import fused_attention as fused
+from ref3d.kernels.cuda.fused_attention import Band
 
 
 def attention(
@@ -55,28 +30,13 @@ def attention(
 ) -> tuple[Array, Array]:
     if not is_float(q.dtype):
         return NotImplemented
-    if q.ndim == 4:  # as in decoding
-        out, log_sum_exp = attention(q[None], k[None], v[None], mask)
-        return out[0], log_sum_exp[0]
-
-    xp = namespace(q)
-    batch, heads, group, length, head_dim = q.shape
-    queries, keys, values = _stacked(q), _stacked(k), _stacked(v)
-    mixed = xp.empty(queries.shape, q.dtype)
-    log_sum_exp = xp.empty(q.shape[:-1], wide_dtype(q.dtype))
-    for chunk in _chunks(q, k, mask):
-        scores = _scores(queries[:, chunk.rows], keys[:, chunk.keys])
-        probabilities = _like(scores, q.dtype)
-        weights = _like(scores, q.dtype) if dropout else None
-        _softmax(chunk, heads, mask, dropout, scores, probabilities, weights, log_sum_exp)
-        multiply(weights if dropout else probabilities, values[:, chunk.keys], mixed[:, chunk.rows])
-        if kept is not None:
-            kept.append([probabilities])
-
-    # In the order of the tokens, so that the caller needs no copy to join the heads again.
-    out = xp.empty((batch, length, heads, group, head_dim), q.dtype).transpose(0, 2, 3, 1, 4)
-    _unstack(mixed, out)
-    return out, log_sum_exp
+    band = _band_if_fused(q, k, mask, dropout)
+    if band is None:
+        return chunked.attention(q, k, v, mask, dropout, kept)
+    result = fused.forward(q, k, v, band)
+    if kept is not None:
+        kept.append(result)
+    return result
 
 
 def attention_backward(
@@ -90,128 +50,85 @@ def attention_backward(
     out: tuple[Array, Array, Array],
     totals: Any = None,
 ) -> None:
+    band = _band_if_fused(q, k, mask, dropout)
+    if band is None:
+        chunked.attention_backward(g, q, k, v, mask, dropout, kept, out, totals)
+        return
+    result = totals or (kept[0] if kept else fused.forward(q, k, v, band))
+    fused.backward(g, q, k, v, *result, band, out)
+
+
+def _band_if_fused(q: Array, k: Array, mask: Any, dropout: Any) -> Band | None:
+    """cuDNN would draw dropout masks of its own, and so change the result."""
+    band = None if dropout else fused.band_of(q, k, mask)
+    if band is None:
+        return None
+    _, _, group, _, head_dim = q.shape
+    kind = Kind(q.device.id, q.dtype, group, head_dim, band._replace(window=band.window and WINDOW))
+    return band if _can_be_trusted(kind, type(mask)) else None
+
+
+# The trial
+
+QUERIES = 200  # more than one of cuDNN's tiles, and not a multiple of any
+WINDOW = 50
+# The two kernels differ by about 0.004 in bfloat16, and by 0.1 if a window is one token off.
+MOST_DIFFERENCE = 0.02
+
+
+class Kind(NamedTuple):
+    gpu: int
+    dtype: np.dtype
+    group: int
+    head_dim: int
+    band: Band
+
+
+@cache
+def _can_be_trusted(kind: Kind, mask_type: Any) -> bool:
+    import cupy
+
+    rng = np.random.default_rng(0)  # so that all ranks come to one verdict
+
+    def drawn(group: int, length: int) -> Array:
+        values = rng.normal(size=(2, 2, group, length, kind.head_dim))
+        return cupy.asarray(values.astype(kind.dtype))
+
+    keys = QUERIES + 64 * kind.band.ends_aligned
+    q, g = drawn(kind.group, QUERIES), drawn(kind.group, QUERIES)
+    k, v = drawn(1, keys), drawn(1, keys)
+    mask = mask_type(keys - QUERIES, kind.band.window)
+    if not kind.band.is_causal:
+        mask = replace(mask, offset=keys)
+
+    found = _room_for(q, k, v)
+    try:
+        out, log_sum_exp = fused.forward(q, k, v, kind.band)
+        fused.backward(g, q, k, v, out, log_sum_exp, kind.band, found)
+    except fused.library().cudnnGraphNotSupportedError:
+        return False
+    except RuntimeError as error:
+        return _distrust(kind, f"fails ({error})")
+    wanted = _room_for(q, k, v)
+    chunked.attention_backward(g, q, k, v, mask, None, None, wanted)
+    pairs = zip((out, log_sum_exp, *found), (*chunked.attention(q, k, v, mask), *wanted))
+    return all(_is_close(*pair) for pair in pairs) or _distrust(kind, "gives wrong results")
+
+
+def _distrust(kind: Kind, why: str) -> bool:
+    warnings.warn(
+        f"cuDNN's attention {why} on this GPU, for {kind.dtype} heads of {kind.head_dim}. A slower "
+        "kernel runs in its place; install the cuDNN of CuPy's CUDA version, or a newer one",
+        stacklevel=1,
+    )
+    return False
+
+
+def _room_for(q: Array, k: Array, v: Array) -> tuple[Array, Array, Array]:
     xp = namespace(q)
-    heads = q.shape[1]
-    scale = 1 / math.sqrt(q.shape[-1])
-    growth = 1 / (1 - dropout.p) if dropout else 1.0
-    log_sum_exp, expected = map(dense, totals) if totals else (None, None)
-    d_mixed = _stacked(g.astype(q.dtype, copy=False))
-    queries, keys, values = _stacked(q), _stacked(k), _stacked(v)
-    d_queries = xp.empty(queries.shape, q.dtype)
-    # Several chunks add to a key's gradient, so it is summed in 32 bits or more.
-    d_keys, d_values = xp.zeros((2, *keys.shape), wide_dtype(q.dtype))
-
-    for index, chunk in enumerate(_chunks(q, k, mask)):
-        own_g = d_mixed[:, chunk.rows]
-        own_queries = queries[:, chunk.rows]
-        own_keys = keys[:, chunk.keys]
-        if kept:
-            [probabilities] = kept[index]
-        else:
-            scores = _scores(own_queries, own_keys)
-            probabilities = _like(scores, q.dtype)
-            _softmax(chunk, heads, mask, dropout, scores, probabilities, None, log_sum_exp, totals)
-
-        d_scores = multiply(own_g, values[:, chunk.keys].mT, _like(probabilities, q.dtype))
-        weights = _like(probabilities, q.dtype) if dropout else None
-        arguments = *chunk.layout, probabilities, d_scores, weights, expected, growth
-        softmax_backward(_rows(d_scores), *arguments, pitch=chunk.pitch)
-
-        multiply(d_scores, own_keys, d_queries[:, chunk.rows], scale)
-        multiply(d_scores.mT, own_queries, d_keys[:, chunk.keys], scale, adds=True)
-        applied = probabilities if weights is None else weights
-        multiply(applied.mT, own_g, d_values[:, chunk.keys], adds=True)
-
-    for stacked, gradient in zip((d_queries, d_keys, d_values), out):
-        _unstack(stacked, gradient)
+    return xp.empty_like(q), xp.empty_like(k), xp.empty_like(v)
 
 
-def _chunks(q: Array, k: Array, mask: Any) -> list[Chunk]:
-    _, _, group, length, _ = q.shape
-    chunks = []
-    for start in range(0, length, CHUNK):
-        stop = min(length, start + CHUNK)
-        seen = mask.keys_seen(slice(start, stop), slice(0, k.shape[-2]))
-        count = int(seen.stop - seen.start)
-        layout = group, start, stop - start, length, count, ceil_div(count, VECTOR) * VECTOR
-        chunks.append(Chunk(slice(start * group, stop * group), seen, layout))
-    return chunks
-
-
-def _scores(queries: Array, keys: Array) -> Array:
-    shape = (*queries.shape[:2], keys.shape[1])
-    scores = empty_padded(queries, shape, wide_dtype(queries.dtype))
-    return multiply(queries, keys.mT, scores, scale=1 / math.sqrt(queries.shape[-1]))
-
-
-def _softmax(
-    chunk: Chunk,
-    heads: int,
-    mask: Any,
-    dropout: Any,
-    scores: Array,
-    probabilities: Array,
-    weights: Array | None,
-    log_sum_exp: Array | None,
-    totals: Any = None,
-) -> None:
-    """It writes `log_sum_exp`, unless there are `totals`, in which case it reads it."""
-    positions = mask.positions
-    if positions is not None:
-        positions = dense(namespace(scores).asarray(positions))
-    seeing = heads, int(mask.offset - chunk.keys.start), mask.window or NO_WINDOW, positions
-
-    dropping: tuple[float, ...] = (1.0, 0, 0, 0, 0, 0, 0, 0)
-    if dropout:
-        first, _, steps = dropout.part(chunk.keys, slice(None)).field.counters()
-        dropping = 1 / (1 - dropout.p), threshold(dropout.p), *map(as_signed, (first, *steps))
-
-    arguments = *chunk.layout, scores, probabilities, weights, log_sum_exp, *seeing, *dropping
-    constants = {"DROPS": bool(dropout), "TOTAL_IS_KNOWN": bool(totals)}
-    softmax(_rows(scores), *arguments, pitch=chunk.pitch, **constants)
-
-
-def _like(table: Array, dtype: Any) -> Array:
-    return empty_padded(table, table.shape, dtype)
-
-
-def _rows(table: Array) -> int:
-    return table.shape[0] * table.shape[1]
-
-
-# Stacking the heads
-
-# `shape` is [batch kv_heads seq group d], of which the stack is the dense form.
-_move = PerElement(
-    "move_heads",
-    "stack heads shape[5] strides[5]",
-    """
-    const index_t at = offset_of(i, shape, strides);
-    if (STACKS) store(stack + i, load(heads + at));
-    else store(heads + at, load(stack + i));
-    """,
-)
-
-
-def _stacked(x: Array) -> Array:
-    batch, heads, group, length, head_dim = x.shape
-    if batch == group == 1:  # it is a stack already, and may be a long cache
-        return x[0, :, 0]
-    stack = namespace(x).empty((batch * heads, length * group, head_dim), x.dtype)
-    _move_heads(stack, x, stacks=True)
-    return stack
-
-
-def _unstack(stack: Array, into: Array) -> None:
-    _move_heads(stack, into, stacks=False)
-
-
-def _move_heads(stack: Array, heads: Array, stacks: bool) -> None:
-    shape = _group_last(heads.shape)
-    strides = _group_last(element_strides(heads))
-    _move(stack.size, stack, heads, *shape, *strides, run=run_length(shape, strides), STACKS=stacks)
-
-
-def _group_last(dims: Shape) -> Shape:
-    batch, heads, group, seq, head_dim = dims
-    return batch, heads, seq, group, head_dim
+def _is_close(found: Array, wanted: Array) -> bool:
+    found, wanted = widen(found.get()), widen(wanted.get())
+    return bool(np.linalg.norm(found - wanted) <= MOST_DIFFERENCE * np.linalg.norm(wanted))

@@ -4,7 +4,7 @@ import math
 
 import numpy as np
 
-from ref3d.arrays import Array, namespace, wide_dtype
+from ref3d.arrays import Array, namespace
 from ref3d.kernels.cuda.kernel import BLOCK, PerElement, PerRow, ceil_div, dense
 
 _adamw = PerElement(
@@ -80,7 +80,7 @@ def sgd_update(
     _sgd(weight.size, weight, dense(grad), velocity, rounded, *map(float, numbers))
 
 
-PIECE = 8192  # elements for one block, which are few enough to be summed in float32
+PIECE = 8192  # elements for one block
 
 # One launch takes all of the arrays, from a table of their addresses, sizes and first blocks.
 _squares = PerRow(
@@ -123,8 +123,8 @@ def _sum_of_squares_of_one_dtype(arrays: list[Array]) -> Array:
     for x in arrays:
         table.append((x.data.ptr, x.size, blocks))
         blocks += ceil_div(x.size, PIECE)
-    sums = xp.empty(blocks, wide_dtype(arrays[0].dtype))
+    sums = xp.empty(blocks, np.float64)  # in which the kernel then computes, so no square overflows
     is_aligned = all(address % 16 == 0 for address, _, _ in table)
     arguments = arrays[0], len(table), xp.asarray(np.array(table, np.int64)), sums
     _squares(blocks, *arguments, pitch=PIECE if is_aligned else 1, PIECE=PIECE)
-    return sums.sum(dtype=np.float64)
+    return sums.sum()
