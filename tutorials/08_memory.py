@@ -14,6 +14,8 @@
 # bytes, because most of them turn out to be easy to drop.
 
 # %%
+from dataclasses import replace
+
 import lesson
 import numpy as np
 from checkers import lesson_08
@@ -168,7 +170,8 @@ lesson.show(
 #
 # In the library the stage is `Layout(zero=...)`, where 0 is plain data parallelism. Here is a small
 # model in Llama's shape, in bfloat16, on four replicas. Its optimizer is `AdamW`, the trainer's
-# default.
+# default. The trainer would keep gradients in float32, which is safer and takes 2 bytes more, so
+# we ask for the 16 bits that we have been counting with.
 
 # %%
 config = GPTConfig(
@@ -182,6 +185,7 @@ def make_layers(mesh):
 
 
 def train(comm, layout, steps):
+    layout = replace(layout, gradient_dtype="bfloat16")
     trainer = Trainer(comm, make_layers, nn.cross_entropy, layout=layout)
     losses = [trainer.step(tokens[:, :-1], tokens[:, 1:]).loss for _ in range(steps)]
     return losses, trainer.stats()

@@ -202,9 +202,8 @@ lesson.show(
 
 # %% [markdown]
 # (The planner allows 85 GB because an H100's "80 GB" is counted in powers of two. It also sets
-# aside room for the layer that is at work, which the picture leaves out. And the first row has more
-# state than the second because gradients that accumulate over micro-batches are kept in float32, as
-# in lesson 8.)
+# aside room for the layer that is at work, which the picture leaves out. And it counts 18 bytes
+# of state for each parameter, since the trainer keeps gradients in float32.)
 #
 # ZeRO 3 shrinks the training state to almost nothing, and yet alone it does not fit. The
 # activations of a single sequence are 182 GB, a little over lesson 0's rough count, and no number
@@ -288,7 +287,7 @@ for gpus in (GPUS, 4 * GPUS, 16 * GPUS):
 # %% [markdown]
 # Four times the GPUs cost nothing in efficiency. But data parallelism ends when each replica is
 # down to one sequence. Beyond that, more GPUs can only cut a sequence's work into smaller parts,
-# which leaves less compute to set against each message, and the MFU falls to 30%. **The batch size
+# which leaves less compute to set against each message, and the MFU falls to 27%. **The batch size
 # limits how many GPUs a run can use well.**
 #
 # ## How far to believe it

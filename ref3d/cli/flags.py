@@ -99,8 +99,8 @@ def add_layout_flags(add: Add) -> None:
         "what backward computes again (activation checkpointing)",
         choices=RECOMPUTE,
     )
-    about = "in which gradients accumulate and are summed (default: --dtype; but float32 for "
-    add("--gradient-dtype", None, about + "16 bits with several micro-batches)", choices=DTYPES)
+    about = "in which gradients accumulate and are summed (default: --dtype, but at least float32)"
+    add("--gradient-dtype", None, about, choices=DTYPES)
     add("--dp-replicate", 1, "more replicas, over which ZeRO does not shard (HSDP)")
     add("--ep", 1, "expert-parallel ranks, which elsewhere share the batch out")
     add("--cp", 1, "context-parallel ranks, which each hold part of every sequence")

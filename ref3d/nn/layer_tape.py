@@ -15,7 +15,7 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import TypeAlias
 
-from ref3d.arrays import is_float
+from ref3d.arrays import is_float, wide_dtype
 from ref3d.errors import UsageTypeError
 from ref3d.nn.running import ExtraLoss, RunningMicrobatch, Tally
 from ref3d.nn.trees import Tree, leaves, tree_map
@@ -90,9 +90,10 @@ def call_on_own_tape(
 
 def uniform_gradient(x: ParallelTensor, value: float) -> ParallelTensor | None:
     """Where backward starts: the gradient of `value * x.sum()`."""
-    if not x.requires_grad:
+    if x.origin is None:
         return None
-    local = x.mesh.xp.full(x.local.shape, value, x.dtype)
+    dtype = wide_dtype(x.dtype) if x.origin.is_wide else x.dtype
+    local = x.mesh.xp.full(x.local.shape, value, dtype)
     return ParallelTensor.wrap(local, x.mesh, without_partial(x.sharding))
 
 

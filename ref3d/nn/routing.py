@@ -56,7 +56,8 @@ def top_k(scores: Array, *, count: int) -> Array:
 @replaceable
 def largest_first(scores: Array, count: int) -> Array:
     """The indices of each row's `count` largest scores."""
-    return namespace(scores).argsort(-scores, axis=-1, kind="stable")[..., :count]
+    order = namespace(scores).argsort(-scores, axis=-1, kind="stable")
+    return order[..., :count].copy()  # a view would keep the whole order alive until backward
 
 
 # This is `np.take_along_axis`, for indices that are known to be distinct and in range.

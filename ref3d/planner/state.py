@@ -3,7 +3,6 @@
 ZeRO is taken to cut them evenly. For the few rows that are shown, `exact.py` lays out the shards.
 """
 
-from collections.abc import Callable
 from functools import lru_cache
 from typing import NamedTuple
 
@@ -38,43 +37,32 @@ class State(NamedTuple):
         return sum(size / layout.dp if how is Sharded else size for size, how in zip(sizes, lies))
 
 
-class Precision(NamedTuple):
-    """All that the gradients' dtypes depend on."""
-
-    gradient_dtype: str | None
-    accumulates: bool
-
-    @staticmethod
-    def of(layout: Layout) -> "Precision":
-        return Precision(layout.gradient_dtype, layout.asked_microbatches > 1)
-
-
 def states_of_kinds(profiler: Profiler, layout: Layout) -> tuple[State, ...]:
-    return of_kinds(profiler, cut_of(layout), Precision.of(layout))
+    return of_kinds(profiler, cut_of(layout), layout.gradient_dtype)
 
 
 def state_of(profiler: Profiler, layout: Layout, load: Load) -> State:
-    return of_load(profiler, cut_of(layout), Precision.of(layout), load)
+    return of_load(profiler, cut_of(layout), layout.gradient_dtype, load)
 
 
 @lru_cache(maxsize=4096)
-def of_kinds(profiler: Profiler, cut: Cut, precision: Precision) -> tuple[State, ...]:
+def of_kinds(profiler: Profiler, cut: Cut, gradient_dtype: str | None) -> tuple[State, ...]:
     shards = profiler.profile(cut).shards
-    return tuple(_sum([(1, of_shard(each, precision)) for each in own]) for own in shards)
+    return tuple(_sum([(1, of_shard(each, gradient_dtype)) for each in own]) for own in shards)
 
 
 @lru_cache(maxsize=16384)
-def of_load(profiler: Profiler, cut: Cut, precision: Precision, load: Load) -> State:
+def of_load(profiler: Profiler, cut: Cut, gradient_dtype: str | None, load: Load) -> State:
     shards = profiler.profile(cut).shards
-    repeats = [(-1, of_shard(shards[kind][place], precision)) for kind, place in load.repeats]
-    return _sum([*zip(load.counts, of_kinds(profiler, cut, precision)), *repeats])
+    repeats = [(-1, of_shard(shards[kind][place], gradient_dtype)) for kind, place in load.repeats]
+    return _sum([*zip(load.counts, of_kinds(profiler, cut, gradient_dtype)), *repeats])
 
 
-def of_shard(shard: Shard, precision: Precision) -> State:
+def of_shard(shard: Shard, gradient_dtype: str | None) -> State:
     weights = shard.size * shard.dtype.itemsize
     if not shard.is_trained:
         return State(weights)
-    gradients = shard.size * _gradient_dtype(precision)(shard.dtype).itemsize
+    gradients = shard.size * _gradient_itemsize(gradient_dtype, shard.dtype)
     copies = len(adamw_slots((), shard.dtype)) + is_half(shard.dtype)  # a master too
     optimizer = shard.size * copies * wide_dtype(shard.dtype).itemsize
     summed = (gradients if axis in shard.partial_on else 0 for axis in ("ep", "cp", "tp"))
@@ -82,11 +70,8 @@ def of_shard(shard: Shard, precision: Precision) -> State:
 
 
 @lru_cache
-def _gradient_dtype(precision: Precision) -> Callable[[np.dtype], np.dtype]:
-    microbatches = 2 if precision.accumulates else 1
-    return Layout(
-        gradient_dtype=precision.gradient_dtype, microbatches=microbatches
-    ).dtype_of_gradient
+def _gradient_itemsize(gradient_dtype: str | None, weight: np.dtype) -> int:
+    return Layout(gradient_dtype=gradient_dtype).dtype_of_gradient(weight).itemsize
 
 
 def _sum(terms: list[tuple[int, State]]) -> State:

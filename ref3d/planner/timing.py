@@ -20,7 +20,7 @@ from ref3d.planner.hardware import Hardware
 from ref3d.planner.layers import Cost, Cut, Profiler, Work, cut_of
 from ref3d.planner.network import Group, groups_of
 from ref3d.planner.stages import Load, count_microbatches, most_rows, stages_of, total
-from ref3d.planner.state import Precision, State, of_kinds, of_load, of_shard
+from ref3d.planner.state import State, of_kinds, of_load, of_shard
 from ref3d.training import Layout
 from ref3d.training.layout import AXES
 
@@ -60,12 +60,12 @@ class Setting(NamedTuple):
     cut: Cut
     sizes: tuple[int, ...]  # of all axes
     zero: int
-    precision: Precision
+    gradient_dtype: str | None
 
     @staticmethod
     def of(layout: Layout) -> "Setting":
         sizes = layout.dp_replicate, layout.dp, layout.pp, layout.ep, layout.cp, layout.tp
-        return Setting(cut_of(layout), sizes, layout.zero, Precision.of(layout))
+        return Setting(cut_of(layout), sizes, layout.zero, layout.gradient_dtype)
 
 
 class Actions(NamedTuple):
@@ -122,8 +122,6 @@ class Clock:
         """
         stages = stages_of(self.profiler, layout)
         setting = Setting.of(layout)
-        if or_larger:  # a single micro-batch's gradients are not widened
-            setting = setting._replace(precision=Precision(layout.gradient_dtype, False))
         count, rows, scale = self._microbatches(layout)
         actions = self._actions(setting, rows)
         # Unless W may come later, its last gradient must also go back through the ranks before.
@@ -150,7 +148,7 @@ class Clock:
     def _time_actions(self, setting: Setting, rows: int) -> Actions:
         groups = self._groups(setting.sizes)
         costs = self.profiler.profile(setting.cut, rows).costs
-        states = of_kinds(self.profiler, setting.cut, setting.precision)
+        states = of_kinds(self.profiler, setting.cut, setting.gradient_dtype)
         tp = min(setting.cut.tp, self.hardware.gpus_per_node)
         host = self.hardware.host_time * (1 + HOST_TIME_OF_A_PEER * (tp - 1))
         times = []
@@ -238,7 +236,7 @@ class Clock:
     def _time_ending(self, setting: Setting, load: Load) -> tuple[Time, Time]:
         """The sums of the gradients; and what must wait for all of those."""
         groups = self._groups(setting.sizes)
-        state: State = of_load(self.profiler, setting.cut, setting.precision, load)
+        state: State = of_load(self.profiler, setting.cut, setting.gradient_dtype, load)
         zero = setting.zero
         own_part = 1 / groups["dp"].size if zero else 1
 
@@ -256,7 +254,8 @@ class Clock:
 
         shards = self.profiler.profile(setting.cut).shards
         tied = sum(
-            of_shard(shards[kind][place], setting.precision).gradients for kind, place in load.tied
+            of_shard(shards[kind][place], setting.gradient_dtype).gradients
+            for kind, place in load.tied
         )
         # The norm reads the gradients. The update reads them too, and rewrites all the rest.
         touched = own_part * (2 * state.gradients + 2 * state.optimizer + 2 * state.trained)

@@ -121,6 +121,8 @@ Terms: TypeAlias = dict[Sharding, Array]  # what has arrived of a gradient, by h
 class Leaf:
     """A tensor that no op made: a weight, or a layer's input. Its gradients add up in `grad`."""
 
+    is_wide = False  # see `Node`
+
     def __init__(self, sharding: Sharding, is_weight: bool = True) -> None:
         self.sharding = sharding
         self.is_weight = is_weight
@@ -168,14 +170,22 @@ class Edge:
 
 
 class Node:
-    """One op on the tape. `is_weight` marks a mere view, cast or multiple of a weight."""
+    """One op on the tape. `is_weight` marks a mere view, cast or multiple of a weight.
 
-    __slots__ = ("edges", "is_weight", "sharding", "time")
+    `is_wide` marks a result whose gradient is never rounded to 16 bits: a trainer's weight, what is
+    made of those alone, or a scalar such as the loss. Such a gradient grows with the rows of a
+    micro-batch, so in float16 the layout would decide whether it overflows.
+    """
 
-    def __init__(self, sharding: Sharding, edges: list[Edge], is_weight: bool) -> None:
+    __slots__ = ("edges", "is_weight", "is_wide", "sharding", "time")
+
+    def __init__(
+        self, sharding: Sharding, edges: list[Edge], is_weight: bool, is_wide: bool = False
+    ) -> None:
         self.sharding = sharding  # of the op's result
         self.edges: list[Edge] | None = edges  # None once backward has passed
         self.is_weight = is_weight
+        self.is_wide = is_wide
         self.time = next(_clock)
 
 
@@ -228,8 +238,7 @@ class Backward:
             edge = edges.pop()
             if node.is_weight:
                 edge.sharding = _still_pending(edge.sharding, target)
-            # A bias's gradient is too quick to be worth keeping `g` for.
-            if postpone_weights and edge.source.is_weight and len(edge.sharding.shape) > 1:
+            if postpone_weights and edge.source.is_weight and _is_worth_postponing(edge):
                 self.postponed.append((edge, g))
             else:
                 self._follow(edge, g)
@@ -250,6 +259,13 @@ class Backward:
             self._arrived[origin] = {}
             heapq.heappush(self._waiting, (-origin.time, origin))
         _add_term(self._arrived[origin], gradient)
+
+
+def _is_worth_postponing(edge: Edge) -> bool:
+    """A bias's gradient is too quick to keep `g` for. So is one that needs nothing but `g`."""
+    if isinstance(edge.source, Node):  # a view is visited once, so all its uses must wait alike
+        return True
+    return len(edge.sharding.shape) > 1 and bool(edge.saved)
 
 
 def tape(*roots: Origin | None) -> list[Edge]:

@@ -26,7 +26,7 @@ from typing import Any
 
 import numpy as np
 
-from ref3d.arrays import Array, Shape, is_float
+from ref3d.arrays import Array, Shape, is_float, wide_dtype
 from ref3d.errors import UsageError, UsageTypeError
 from ref3d.sharding.geometry import PIPELINE_AXIS, Sharding, sharding_of_shards
 from ref3d.sharding.placements import Partial, Placement, Replicate
@@ -193,8 +193,8 @@ def _enter(x: ParallelTensor, axes: tuple[str, ...], region: Region) -> Parallel
         swapped: dict[Placement, Placement] = {Replicate(): Partial(), Partial(): Replicate()}
         of_gradient = x.sharding.updated({a: swapped[lies[a]] for a in axes if lies[a] in swapped})
         edge = Edge(x.origin, of_gradient, lambda g, _: g, {})
-        node = Node(whole(x.local.shape), [edge], is_weight=False)
-        region.must_run[node] = x.dtype
+        node = Node(whole(x.local.shape), [edge], is_weight=False, is_wide=x.origin.is_wide)
+        region.must_run[node] = wide_dtype(x.dtype) if node.is_wide else x.dtype
     part = region.tensor(x.local, node)
     part.name = x.name
     if x.is_parameter:  # it is no activation, and under ZeRO 3 the tape must not keep it at all

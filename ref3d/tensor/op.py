@@ -24,7 +24,7 @@ from typing import Any, NamedTuple, TypeVar
 
 import numpy as np
 
-from ref3d.arrays import Array, Shape, as_matrix, is_float, widen
+from ref3d.arrays import Array, Shape, as_matrix, is_float, wide_dtype, widen
 from ref3d.errors import UsageError, UsageTypeError, check_choice
 from ref3d.kernels import column_sums, twins_take_16_bits
 from ref3d.sharding.geometry import Sharding
@@ -141,7 +141,8 @@ class Op:
                 values[self._operands[-1]] = list(operands[len(self._operands) - 1 :])
             edges = [self._edge(spec, operands, values, prepare) for spec in recipe.gradients]
             is_weight = recipe.view_of is not None and edges[0].source.is_weight
-            y.origin = Node(sharding, edges, is_weight)
+            of_weights = edges[0].source.is_wide and all(map(_is_made_of_weights, operands))
+            y.origin = Node(sharding, edges, is_weight, is_wide=of_weights or not sharding.shape)
         elif needs_grad and out.dtype.kind == "c":  # to drop this path would be silently wrong
             y.origin = Node(sharding, [Edge(Leaf(sharding), sharding, _refuse_complex, {})], False)
 
@@ -256,13 +257,16 @@ class Op:
                 f"the gradient of {self.name} asks for {missing}; it can name "
                 f"{', '.join(values)}, or an extra that the kernel returns"
             ) from None
-        differentiate = partial(self._differentiate, function, spec, prepare)
-        return Edge(operands[spec.operand].origin, spec.sharding, differentiate, saved)
+        origin = operands[spec.operand].origin
+        dtype = wide_dtype(spec.dtype) if origin.is_wide else spec.dtype
+        differentiate = partial(self._differentiate, function, spec, dtype, prepare)
+        return Edge(origin, spec.sharding, differentiate, saved)
 
     def _differentiate(
         self,
         function: Any,
         spec: GradientSpec,
+        dtype: np.dtype,
         prepare: Preparation,
         g: Array,
         saved: dict[str, Any],
@@ -271,7 +275,7 @@ class Op:
         grad = function(prepare(g), **arguments)
         if grad.shape != spec.local_shape:
             grad = self._unbroadcast(grad, spec.local_shape)
-        return grad if grad.dtype is spec.dtype else grad.astype(spec.dtype, copy=False)
+        return grad if grad.dtype is dtype else grad.astype(dtype, copy=False)
 
     def _unbroadcast(self, grad: Array, shape: Shape) -> Array:
         """Broadcasting copies an operand, so its gradient is the sum over the copies."""
@@ -299,6 +303,12 @@ def takes_16_bits(op: Op) -> Op:
 
 def _as_stored(x: Array) -> Array:
     return x
+
+
+def _is_made_of_weights(operand: Any) -> bool:
+    if not isinstance(operand, ParallelTensor) or operand.is_parameter:
+        return True
+    return operand.origin is not None and operand.origin.is_wide
 
 
 def _refuse_complex(g: Array, saved: Any) -> Array:

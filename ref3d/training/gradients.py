@@ -23,6 +23,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
+from ref3d.arrays import is_half
 from ref3d.pipeline.stage import Layer
 from ref3d.sharding.geometry import Sharding
 from ref3d.tensor import Mesh, ParallelTensor
@@ -41,6 +42,7 @@ class Accumulator(Leaf):
     def __init__(self, sharding: Sharding, dtype: np.dtype) -> None:
         super().__init__(sharding)
         self.dtype = dtype
+        self.is_wide = not is_half(dtype)
         self.total: ParallelTensor | None = None
 
     def receive(self, gradient: Gradient, mesh: Mesh) -> None:

@@ -10,7 +10,7 @@ from dataclasses import dataclass, fields, replace
 
 import numpy as np
 
-from ref3d.arrays import as_dtype, is_half
+from ref3d.arrays import as_dtype, wide_dtype
 from ref3d.comm.algorithms import Algorithm
 from ref3d.comm.communicator import Communicator
 from ref3d.errors import UsageError, UsageTypeError, check_choice, whole_number
@@ -52,7 +52,7 @@ class Layout:
     node_size: int | None = None
     dp_replicate: int = 1  # more replicas, over which ZeRO does not shard (HSDP)
     stage_layers: Sequence[int] | str | None = None  # counts, or "balanced"; by default even
-    gradient_dtype: str | None = None  # in which gradients accumulate and are summed
+    gradient_dtype: str | None = None  # in which gradients add up; by default, 32 bits or more
     ep: int = 1  # shards the experts, and elsewhere the batch
     cp: int = 1  # shards the sequence
     cp_method: str = "ring"
@@ -119,16 +119,13 @@ class Layout:
 
     def dtype_of_gradient(self, weight: np.dtype) -> np.dtype:
         """bfloat16 has 8 bits of precision, so a sum of 256 like terms stops growing."""
-        if self.gradient_dtype is not None:
-            return as_dtype(self.gradient_dtype)
-        accumulates = self.asked_microbatches > 1
-        return np.dtype(np.float32) if is_half(weight) and accumulates else weight
+        return as_dtype(self.gradient_dtype) if self.gradient_dtype else wide_dtype(weight)
 
     def shortened(self) -> "Layout":
-        """With the same stages and the same memory for gradients, but a quick schedule to make."""
+        """With the same stages, but a quick schedule to make."""
         if isinstance(self.schedule, Schedule):
             return self
-        return replace(self, microbatches=min(2, self.asked_microbatches))
+        return replace(self, microbatches=1)
 
     def make_mesh(self, comm: Communicator) -> Mesh:
         comm = comm.using(self.algorithm, node_size=self.node_size)

@@ -48,7 +48,8 @@ def term_of_squared_norm(gradients: Iterable[ParallelTensor]) -> Array:
 
 @replaceable
 def sum_of_squares(*arrays: Array) -> Array:
-    return sum((widen(x) ** 2).sum(dtype=np.float64) for x in arrays)
+    """In float64, where the square of any float32 fits. Or else a large shard might overflow."""
+    return sum((x.astype(np.float64) ** 2).sum() for x in arrays)
 
 
 def sum_over_ranks(mesh: Mesh, *terms: Array) -> list[float]:

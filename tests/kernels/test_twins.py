@@ -343,6 +343,13 @@ def test_the_sum_of_squares(rng, rows, width):
     assert_twins_agree(lambda kernels: [np.asarray(kernels.sum_of_squares(x))])
 
 
+@pytest.mark.parametrize("unit", [4e18, 8e37, 1e-21, 2.0**-140, 0])
+@pytest.mark.parametrize("function", [cpu.sum_of_squares, DEFINITIONS["sum_of_squares"]])
+def test_the_sum_of_squares_holds_where_float32_has_no_room_for_it(function, unit):
+    x = np.float32([3 * unit, 4 * unit])
+    assert function(x) == pytest.approx(25 * unit**2, rel=1e-6, abs=0)
+
+
 @covers("adamw_update")
 @examples(40)
 @given(rngs, row_counts, widths, dtypes, st.sampled_from([0, 0.1]), st.sampled_from([1, 2, 9999]))

@@ -190,11 +190,10 @@ def test_zero_shards_over_dp_and_not_over_dp_replicate(zero, pp, strategy, degre
     assert given.fsdp_reshard_after_forward == reshard
 
 
-def test_gradients_keep_the_planned_dtype_or_a_comment_says_so():
-    assert "grad-reduce-in-bf16" in flags(LLAMA, Layout(microbatches=1))
-    assert "accumulate-allreduce-grads-in-fp32" in flags(LLAMA, Layout(microbatches=2))
-    assert "in float32" in comments(emitted("torchtitan", LLAMA, Layout(microbatches=1)))
-    assert "in float32" not in comments(emitted("torchtitan", LLAMA, Layout(microbatches=2)))
+def test_gradients_keep_the_planned_dtype():
+    narrow = Layout(gradient_dtype="bfloat16")
+    assert "grad-reduce-in-bf16" in flags(LLAMA, narrow)
+    assert "accumulate-allreduce-grads-in-fp32" in flags(LLAMA, Layout())
 
 
 @pytest.mark.parametrize(

@@ -41,7 +41,8 @@ def test_megatrons_parameters_flops_and_speed(row):
 def test_zeros_model_state_for_7_5_billion_parameters_on_64_replicas():
     """Rajbhandari et al. 2020, Figure 1."""
     for zero, published in enumerate([120e9, 31.4e9, 16.6e9, 1.88e9]):
-        ranking = plan(gpt(32, 4096, 36), gpus=64, batch_size=64, dp=64, zero=zero, top=1)
+        fixed = {"dp": 64, "zero": zero, "gradient_dtype": "float16"}
+        ranking = plan(gpt(32, 4096, 36), gpus=64, batch_size=64, top=1, **fixed)
         psi, state = ranking.parameters, ranking.rows[0].memory.model_state
         assert state == psi * [16, 4 + 12 / 64, 2 + 14 / 64, 16 / 64][zero]
         assert state * 7.5e9 / psi == pytest.approx(published, rel=0.003)

@@ -59,7 +59,7 @@ def test_a_step_makes_four_tensor_parallel_all_reduces_per_layer_and_microbatch(
 def test_model_state_is_the_zero_papers(n):
     formulas = [16 * PSI, 4 * PSI + 12 * PSI / n, 2 * PSI + 14 * PSI / n, 16 * PSI / n]
     for zero, expected in enumerate(formulas):
-        ranks = stats_of_one_step(Layout(dp=n, zero=zero), HALF)
+        ranks = stats_of_one_step(Layout(dp=n, zero=zero, gradient_dtype="bfloat16"), HALF)
         assert [stats.memory.model_state for stats in ranks] == [expected] * n
 
 
@@ -67,13 +67,13 @@ def test_model_state_is_within_2_percent_of_that_where_nothing_divides():
     config = replace(HALF, width=256, layers=1)
     psi = sum(weight.numel() for weight in GPT(Mesh(), config).parameters())
     for stats in stats_of_one_step(Layout(dp=3, zero=3), config):
-        assert stats.memory.model_state == pytest.approx(16 * psi / 3, rel=0.02)
+        assert stats.memory.model_state == pytest.approx(18 * psi / 3, rel=0.02)
 
 
 def test_hybrid_sharding_shards_over_dp_alone_and_sums_only_shards_across_the_rest():
     for stats in stats_of_one_step(Layout(dp_replicate=2, dp=4, zero=3), HALF):
-        assert stats.memory.model_state == 16 * PSI / 4
-        assert sent_on("dp_replicate", stats) == 2 * PSI / 4
+        assert stats.memory.model_state == 18 * PSI / 4
+        assert sent_on("dp_replicate", stats) == 4 * PSI / 4
 
 
 @pytest.mark.parametrize("m", [1, 2])

@@ -174,6 +174,19 @@ def test_a_step_that_raises_leaves_no_trace_on_the_next(zero, schedule, where):
     assert after_failure == clean
 
 
+def test_a_zero_bubble_schedule_takes_a_vectors_view_that_is_also_used_as_a_matrix():
+    class TwoWays(nn.Module):
+        def __init__(self, mesh):
+            self.w = nn.Parameter.normal(8, mesh)
+
+        def forward(self, x):
+            doubled = 2 * self.w
+            return x * doubled + x @ doubled[:, None]
+
+    layout = Layout(pp=2, schedule="zb-h1")
+    assert_trains_like_dense(lambda m: [TwoWays(m), TwoWays(m)], squared_error, [(X, X)], layout)
+
+
 def test_many_small_bfloat16_gradients_add_up():
     class Shift(nn.Module):
         def __init__(self, mesh):

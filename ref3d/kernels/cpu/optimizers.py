@@ -5,20 +5,33 @@ memory. The twins take a block at a time, so that all passes over a block find i
 """
 
 import math
+from collections.abc import Callable, Iterable
 
 import numpy as np
 
 from ref3d.arrays import widen
 from ref3d.kernels.cpu.blocks import row_blocks
 
+# Squares below 1e-38 are lost in float32. From this total on, even 1e10 of them would not show.
+LEAST_SAFE_TOTAL = 1e-20
+
 
 def sum_of_squares(*arrays: np.ndarray) -> float:
-    """A dot product needs no array of squares. A block's sum is short enough for float32."""
+    """A dot product needs no array of squares, and float32 nearly always has the range for it."""
+    with np.errstate(over="ignore", under="ignore"):
+        total = _sum_of_dots(arrays, widen)
+    if LEAST_SAFE_TOTAL < total < math.inf:
+        return total
+    return _sum_of_dots(arrays, lambda part: part.astype(np.float64))
+
+
+def _sum_of_dots(arrays: Iterable[np.ndarray], cast: Callable[[np.ndarray], np.ndarray]) -> float:
+    """A block's sum is short enough for float32's precision."""
     total = 0.0
     for x in arrays:
         flat = x.reshape(-1)
         for block in row_blocks(flat.shape):
-            part = widen(flat[block])
+            part = cast(flat[block])
             total += float(part.dot(part))
     return total
 

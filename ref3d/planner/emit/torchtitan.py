@@ -421,8 +421,6 @@ def _layout_notes(
         yield f"The micro-batches are interleaved in equal rounds, and not {layout.pp} at a time."
     if layout.pp == 1 and layout.schedule != "1f1b":
         yield "With no pipeline there is no schedule: each backward follows its forward."
-    if common.gradient_dtype(config, layout) != "float32":
-        yield "Gradients are summed and kept in float32, which doubles their bytes."
     if layout.recompute == "selective":
         yield "SelectiveAC keeps attention's output and recomputes cheaper ops, unlike the plan."
     if attention == "plain":
