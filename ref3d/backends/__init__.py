@@ -11,7 +11,8 @@ Starting a run:
 
 The backends, simplest first:
 
-    threads.py     threads that take turns; matching.py pairs their messages with receives
+    threads.py     threads that take turns; matching.py pairs their messages with receives, and
+                   random_states.py gives each its own `np.random`
     shm/           a process for each rank, and messages through shared memory
     mail.py        a whole backend from a mailbox's `put` and `get`
     mpi.py         that, over mpi_mailbox.py; launcher.py reads what mpiexec or Slurm has set

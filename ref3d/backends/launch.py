@@ -1,7 +1,6 @@
 """`launch`: run one function on every rank."""
 
 import os
-import tempfile
 from collections.abc import Callable, Sequence
 from dataclasses import replace
 from typing import Any
@@ -12,7 +11,7 @@ from ref3d.backends.job import UNPACKING, Job
 from ref3d.comm.transport import T
 from ref3d.errors import Ref3dError, UsageError, UsageTypeError, check_number, whole_number
 from ref3d.files.reading import PathLike
-from ref3d.files.writing import check_output, is_stream
+from ref3d.files.writing import check_output, is_stream, scratch_folder
 from ref3d.trace import failure, file, journal
 
 
@@ -66,7 +65,7 @@ def _run_traced(job: Job, path: PathLike) -> list[Any]:
     if writes and not is_stream(path):
         file.write(path, [""] * job.world_size, failure.UNFINISHED)
 
-    with tempfile.TemporaryDirectory(prefix="ref3d-trace-", ignore_cleanup_errors=True) as folder:
+    with scratch_folder("trace") as folder:
         try:
             results, journals = zip(*registry.load(job.backend).run(replace(job, journals=folder)))
         except (Exception, KeyboardInterrupt) as error:
@@ -74,8 +73,8 @@ def _run_traced(job: Job, path: PathLike) -> list[Any]:
                 left = [journal.left_by(folder, rank) for rank in range(job.world_size)]
                 _write_failure(path, left, error)
             raise
-    if writes:
-        file.write(path, journals)
+        if writes:
+            file.write(path, journals)
     return list(results)
 
 

@@ -187,6 +187,12 @@ def _raise_in_all(own: Ref3dError | None) -> None:
             raise error
 
 
+def all_have(value: object) -> bool:
+    """Whether every process has this same value. All must call this, inside `in_unison`."""
+    _raise_in_all(None)  # where a process that has failed on its way here is waiting
+    return all(each == value for each in _world().allgather(value))
+
+
 def is_first() -> bool:
     """Whether this is the process that prints and writes files for all."""
     world = _world()

@@ -22,6 +22,7 @@ from typing import Any
 from ref3d.backends import output
 from ref3d.backends.job import Job
 from ref3d.backends.matching import Matcher
+from ref3d.backends.random_states import RandomStates
 from ref3d.backends.rank import RankRun
 from ref3d.comm.communicator import Communicator
 from ref3d.comm.deadlock import find_deadlock, timed_out
@@ -50,6 +51,7 @@ class Turns:
         self.over = threading.Event()
         self.lock = threading.RLock()  # lets the watching thread see a consistent state
         self._random = None if order_seed is None else random.Random(order_seed)
+        self.on_switch: Callable[[int | None, int], None] = lambda leaving, entering: None
         # A rank's thread blocks on its gate, until its turn is put there.
         self._gates = [SimpleQueue[None]() for _ in range(size)]
 
@@ -67,6 +69,7 @@ class Turns:
                 return
             if self._random:
                 self.ready.rotate(self._random.randrange(len(self.ready)))
+            self.on_switch(self.running, self.ready[0])
             self.running = self.ready.popleft()
             self._gates[self.running].put(None)
 
@@ -143,6 +146,8 @@ def solo() -> Communicator:
 
 def run(job: Job) -> list[Any]:
     turns = Turns(job.world_size, job.order_seed)
+    random_states = RandomStates()
+    turns.on_switch = random_states.swap
     results: list[Any] = [None] * job.world_size
 
     def rank_main(rank: int) -> None:
@@ -177,6 +182,7 @@ def run(job: Job) -> list[Any]:
             raise
         finally:
             _join(threads)
+            random_states.swap(None, None)
     if turns.error:
         raise turns.error
     return results

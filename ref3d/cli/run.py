@@ -3,7 +3,6 @@
 import argparse
 import os
 import sys
-import tempfile
 
 from ref3d.backends.job import Job
 from ref3d.backends.launch import check_world_size, run_job
@@ -17,9 +16,11 @@ from ref3d.errors import (
     MismatchError,
     RankError,
     Ref3dError,
+    UnavailableError,
     UsageError,
     check_number,
 )
+from ref3d.files.writing import scratch_folder
 from ref3d.torch.script import Script, check_pytorch
 from ref3d.trace.failure import explanation_of
 from ref3d.trace.file import TRACE
@@ -46,6 +47,11 @@ def main(flags: argparse.Namespace) -> int:
         raise UsageError("name the script to run, as in: ref3d run -n 2 train.py")
     if not os.path.isfile(argv[0]):
         raise FileError(f"cannot run {argv[0]}: there is no such file; name a Python script")
+    if not hasattr(os, "fork"):
+        raise UnavailableError(
+            "ref3d run forks a process for each rank, and this system cannot fork; on Windows, "
+            "run it under WSL"
+        )
     ranks = check_world_size(flags.ranks, "shm")
     if flags.timeout is not None:
         check_number("--timeout", flags.timeout)
@@ -53,7 +59,7 @@ def main(flags: argparse.Namespace) -> int:
     if warning := check_pytorch():
         print(f"ref3d: warning: {printable(warning)}", file=sys.stderr)
 
-    with tempfile.TemporaryDirectory(prefix="ref3d-run-") as folder:
+    with scratch_folder("run") as folder:
         script = Script(argv, os.path.join(folder, "store"), flags.cuda_as_cpu)
         try:
             run_job(Job(script, ranks, timeout=flags.timeout, as_programs=True), flags.trace)

@@ -27,7 +27,7 @@ from ref3d.training.manifest import MANIFEST
 from ref3d.training.metrics import METRICS
 from ref3d.training.model import Model
 from ref3d.training.run import Run
-from ref3d.training.text import STDIN, Corpus, describe_files, read_corpus
+from ref3d.training.text import STDIN, Corpus, describe_files, help_topics, read_corpus
 from ref3d.training.token_files import TokenFiles
 
 INHERITED = (
@@ -35,6 +35,7 @@ INHERITED = (
     *("optimizer", "lr", "warmup", "weight_decay", "clip"),
 )
 FINE_TUNING = {"lr": 3e-5, "batch_size": 4}  # defaults that suit a pretrained model
+DEFAULT_TEXT = "default-text.txt"  # in a checkpoint, for a Python whose help topics differ
 IGNORED_INPUT = "note: the text is Python's help topics; to use standard input, give - as the file"
 
 
@@ -87,18 +88,20 @@ def set_up(flags: argparse.Namespace) -> tuple[Run, Corpus, Model]:
     )
     on_paper = run.check()  # before the text is read, which may take long
 
-    corpus = _read_corpus(flags, start, holds_ids)
+    default_text = "" if flags.files else _default_text(resumed)
+    corpus = _read_corpus(flags, start, holds_ids, default_text)
     largest_id, sha256 = corpus.scan()
+    if uses_mpi(where[0]) and not mpi.all_have(sha256):
+        raise UsageError(
+            f"{corpus.name} differs between the machines of this job; give each the same files"
+        )
     if holds_ids and not start:
         vocab = flags.vocab or largest_id + 1
         corpus = replace(corpus, tokenizer=Tokenizer(numbers=vocab))
         run = replace(run, config=replace(config, vocab=vocab))
         on_paper = run.check()
     if resumed and sha256 != resumed.manifest["text"]["sha256"]:
-        raise UsageError(
-            f"{corpus.name} is not the text that {resumed.folder} was trained on; give that text, "
-            "or start a new run from its weights with --model"
-        )
+        raise _other_text(flags, corpus, resumed)
     if largest_id >= run.config.vocab:
         fix = "use the model's own tokenizer" if start else f"use --vocab {largest_id + 1} or more"
         raise UsageError(
@@ -113,7 +116,24 @@ def set_up(flags: argparse.Namespace) -> tuple[Run, Corpus, Model]:
     if holds_ids:
         text["ids"] = True
     about = {"settings": taken(flags, *INHERITED, "steps"), "text": text}
-    return replace(run, about=about), corpus, on_paper
+    texts = {DEFAULT_TEXT: default_text} if default_text else {}
+    return replace(run, about=about, texts=texts), corpus, on_paper
+
+
+def _default_text(resumed: Checkpoint | None) -> str:
+    if resumed and DEFAULT_TEXT in resumed.manifest["files"]:
+        return resumed.text(DEFAULT_TEXT)
+    return help_topics()
+
+
+def _other_text(flags: argparse.Namespace, corpus: Corpus, saved: Checkpoint) -> UsageError:
+    why = f"{corpus.name} is not the text that {saved.folder} was trained on; give that text"
+    if not flags.files:
+        why = (
+            f"{saved.folder} was trained on the help topics of another Python, and has no copy of "
+            "them; resume it under that Python, after which its checkpoints suit any"
+        )
+    return UsageError(f"{why}, or start a new run from its weights with --model")
 
 
 def _new_config(flags: argparse.Namespace, holds_ids: bool) -> GPTConfig:
@@ -145,10 +165,12 @@ def _holds_ids(files: list[str]) -> bool:
     return True in answers
 
 
-def _read_corpus(flags: argparse.Namespace, start: SavedModel | None, holds_ids: bool) -> Corpus:
+def _read_corpus(
+    flags: argparse.Namespace, start: SavedModel | None, holds_ids: bool, default_text: str
+) -> Corpus:
     if not holds_ids:
         tokenizer = start.tokenizer if start else Tokenizer()
-        return read_corpus(flags.files, flags.seq_len, flags.encoding, tokenizer)
+        return read_corpus(flags.files, flags.seq_len, flags.encoding, tokenizer, default_text)
     if flags.encoding:
         raise UsageError("a .bin holds token ids, which have no encoding; leave --encoding out")
     tokenizer = start.tokenizer if start else Tokenizer(numbers=2**16)  # until they are counted

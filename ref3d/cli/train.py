@@ -20,10 +20,12 @@ from ref3d.cli.setup import set_up
 from ref3d.cli.terminal import console, to_json
 from ref3d.comm.communicator import Communicator
 from ref3d.errors import RankError, UsageError
+from ref3d.files.locks import locked
 from ref3d.files.writing import is_stream, reporting
 from ref3d.models import GPT
 from ref3d.training.batches import cut_inputs
-from ref3d.training.metrics import as_line
+from ref3d.training.checkpoint import discard_drafts
+from ref3d.training.metrics import as_line, claim
 from ref3d.training.run import Outputs, Run, progress, train
 from ref3d.training.stopping import StopRequest
 
@@ -63,8 +65,9 @@ def main(flags: argparse.Namespace) -> int:
     outputs = Outputs(flags.eval_every, count, folder, flags.save_every, stop, metrics)
 
     with (
-        _claim(folder if flags.speaks else None),
-        stop.listening(in_rank=False) if folder else contextlib.nullcontext(),
+        _claim(folder) if folder and flags.speaks else contextlib.nullcontext(),
+        claim(metrics, run.resumed) if metrics and flags.speaks else contextlib.nullcontext(),
+        stop.listening_in_command() if folder else contextlib.nullcontext(),
     ):
         summary.show_layout(out, run, corpus, model)
         if flags.show_plan:
@@ -74,12 +77,12 @@ def main(flags: argparse.Namespace) -> int:
                 reports = run.launch(train, run, corpus, outputs, trace=flags.trace)
             except RankError as error:
                 # A rank that is still starting has nothing to save, and the signal just ends it.
-                if error.__cause__ or not stop.signal_number():
+                if error.__cause__ or not stop.signal_number:
                     raise
-                return _stopped(stop.signal_number())
+                return _stopped(stop.signal_number)
         if reports[0].saved:
             _tell(f"Saved {reports[0].saved}")
-        if number := reports[0].stopped_by or stop.signal_number():
+        if number := reports[0].stopped_by or stop.signal_number:
             return _stopped(number)
 
     stats, sample = [each.stats for each in reports], reports[0].sample
@@ -123,24 +126,19 @@ def _stopped(number: int) -> int:
 
 
 @contextlib.contextmanager
-def _claim(out: Path | None) -> Iterator[None]:
+def _claim(out: Path) -> Iterator[None]:
     """Make the run's folder now, and keep other runs out of it for as long as this one lives."""
-    with contextlib.ExitStack() as undo:
-        new = [folder for folder in (out, *out.parents) if not folder.exists()] if out else []
-        if out:
-            out.mkdir(parents=True, exist_ok=True)
-        if out and os.name == "posix":
-            import fcntl
-
-            undo.callback(os.close, descriptor := os.open(out, os.O_RDONLY))
-            try:
-                fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
-            except BlockingIOError:
-                raise UsageError(f"another run is saving to {out}; choose another --out") from None
-            except OSError:
-                pass  # some network file systems have no locks
-        undo.callback(_remove_if_empty, new)  # a run that is refused leaves nothing behind
-        yield
+    new = [folder for folder in (out, *out.parents) if not folder.exists()]
+    with reporting(out):
+        out.mkdir(parents=True, exist_ok=True)
+    with locked(out) as is_ours:
+        if not is_ours:
+            raise UsageError(f"another run is saving to {out}; choose another --out")
+        try:
+            yield
+        finally:
+            discard_drafts(out)  # of a rank that was killed while it saved
+            _remove_if_empty(new)  # a run that is refused leaves nothing behind
 
 
 def _remove_if_empty(folders: list[Path]) -> None:

@@ -18,6 +18,8 @@ from ref3d.testing.training import AMPLIFIED, TOLERANCE, StepReport, compare_tra
 from ref3d.training.run import Run
 from ref3d.training.text import Corpus
 
+PROGRAMS = (".py", ".pyw", ".ipynb")
+
 
 @dataclass(frozen=True)
 class _Batches:
@@ -36,6 +38,13 @@ def add_flags(parser: argparse.ArgumentParser) -> None:
 
 
 def main(flags: argparse.Namespace) -> int:
+    for file in flags.files:
+        if file.lower().endswith(PROGRAMS):
+            raise UsageError(
+                f"verify checks ref3d's own GPT, and would only read {file} as its training text. "
+                "To run a PyTorch script, use: ref3d run -n N SCRIPT. To check your own ref3d "
+                "code, use ref3d.testing"
+            )
     for flag, dtype in {"--dtype": flags.dtype, "--gradient-dtype": flags.gradient_dtype}.items():
         if dtype not in (None, "float64"):
             raise UsageError(

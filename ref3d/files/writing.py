@@ -10,6 +10,7 @@ import errno
 import os
 import re
 import shutil
+import tempfile
 import uuid
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
@@ -86,6 +87,22 @@ def write_whole(path: PathLike, text: str, kind: Kind) -> None:
         finally:
             with contextlib.suppress(OSError):
                 os.remove(draft)
+
+
+@contextlib.contextmanager
+def scratch_folder(purpose: str) -> Iterator[str]:
+    """A temporary folder. In this block SIGTERM raises, so the folder goes even then."""
+    with unwinding():
+        try:
+            folder = tempfile.mkdtemp(prefix=f"ref3d-{purpose}-")
+        except OSError as error:
+            raise FileError(
+                f"cannot make a temporary folder: {error.strerror}; set TMPDIR to one with room"
+            ) from None
+        try:
+            yield folder
+        finally:
+            shutil.rmtree(folder, ignore_errors=True)
 
 
 @contextlib.contextmanager

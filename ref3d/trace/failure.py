@@ -3,6 +3,7 @@
 from collections.abc import Mapping
 from typing import Any, NamedTuple, TypeVar
 
+from ref3d.files.termination import Terminated
 from ref3d.trace import source
 from ref3d.trace.source import Site
 
@@ -30,6 +31,9 @@ def explained(error: Error, explanation: Explanation) -> Error:
 
 
 def explanation_of(error: BaseException) -> Explanation:
+    for each in error, error.__cause__:  # under MPI, the signal finds the caller inside its rank
+        if isinstance(each, Terminated):
+            return Explanation(f"The run was stopped by {each}.", {})
     if isinstance(error, KeyboardInterrupt):
         return Explanation("The run was interrupted.", {})
     first_line = str(error).partition("\n")[0]

@@ -18,6 +18,9 @@ from typing import Any, TypeAlias
 
 Event: TypeAlias = dict[str, Any]
 
+CUT = '["cut"]\n'
+INCOMPLETE = ".incomplete"  # ends the name of a file that could not take all of its lines
+
 
 class Journal:
     """`folder` is on the caller's machine. A rank on another machine keeps its lines in memory."""
@@ -36,6 +39,8 @@ class Journal:
                 with open(self._path, "ab", buffering=0) as file:
                     file.write(line.encode())
             except OSError:  # no such folder here, or no room: the run need not suffer for it
+                with contextlib.suppress(OSError):
+                    os.rename(self._path, self._path + INCOMPLETE)
                 self._path = None
 
     def text(self) -> str:
@@ -44,9 +49,12 @@ class Journal:
 
 def left_by(folder: str, rank: int) -> str:
     """What a rank had written when it stopped, which is nothing if it never started."""
-    with contextlib.suppress(FileNotFoundError), open(_path(folder, rank)) as file:
+    path = _path(folder, rank)
+    with contextlib.suppress(FileNotFoundError), open(path) as file:
         return file.read()
-    return ""
+    with contextlib.suppress(FileNotFoundError), open(path + INCOMPLETE) as file:
+        return CUT + file.read()
+    return "" if os.path.isdir(folder) else CUT
 
 
 def leave(folder: str, rank: int, text: str) -> None:

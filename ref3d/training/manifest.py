@@ -138,6 +138,7 @@ class Manifest(TypedDict):
     # For a run of `ref3d train`:
     settings: NotRequired[Settings]
     text: NotRequired[StoredText]
+    loss: NotRequired[float]  # of its step
 
 
 def write_manifest(folder: Path, content: Mapping[str, Any]) -> Path:

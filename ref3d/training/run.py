@@ -62,7 +62,8 @@ class Run:
     device: str
     start: SavedModel | None  # whose weights to begin with
     resumed: Checkpoint | None
-    about: Mapping[str, Any] = field(default_factory=dict)  # for checkpoints
+    about: Mapping[str, Any] = field(default_factory=dict)  # for checkpoints' manifests
+    texts: Mapping[str, str] = field(default_factory=dict)  # and further files for them, by name
 
     def make_layers(self, mesh: Mesh) -> Layers:
         if self.start:
@@ -131,7 +132,7 @@ class RankReport:
 
 
 def train(comm: Communicator, run: Run, corpus: Corpus, outputs: Outputs) -> RankReport:
-    with outputs.stop.listening(in_rank=True) if outputs.out else contextlib.nullcontext():
+    with outputs.stop.listening_in_rank(comm.rank) if outputs.out else contextlib.nullcontext():
         return _train(comm, run, corpus, outputs)
 
 
@@ -165,7 +166,8 @@ def _train(comm: Communicator, run: Run, corpus: Corpus, outputs: Outputs) -> Ra
             metrics_file.append(figures, durable=is_due)
         if outputs.out and is_due:
             saved = outputs.out / f"step-{step}"
-            trainer._save(saved, Extras(corpus.tokenizer, run.about))
+            about = {**run.about, "loss": result.loss}
+            trainer._save(saved, Extras(corpus.tokenizer, about, run.texts))
         if comm.rank == 0:
             progress.info("step %d", step, extra={"metrics": figures})
         if stopped_by:

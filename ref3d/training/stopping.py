@@ -1,55 +1,63 @@
 """A request to stop, which a run answers by saving first.
 
 Ctrl-C sends SIGINT, a scheduler or a container SIGTERM, and a terminal that closes SIGHUP. The
-signal may reach the command, one rank, or all of them. Whichever process gets it notes it by making
-a file, and after each step the ranks agree on whether any of them has seen one.
+signal may reach the command, one rank, or all of them. Each process remembers its own, the command
+passes its own on to rank 0, and after each step the ranks agree on whether any of them has had one.
+None of that needs a disk, which may be the very thing that has failed.
 """
 
 import contextlib
+import logging
 import os
 import signal
-import tempfile
-import threading
-import uuid
+import socket
 from collections.abc import Iterator
-from pathlib import Path
 
+from ref3d.backends.output import following
 from ref3d.comm.communicator import Communicator
+from ref3d.files.termination import handling, unclaimed_signals
 
-ENDING_SIGNALS = [getattr(signal, name) for name in ("SIGTERM", "SIGHUP") if hasattr(signal, name)]
+addresses = logging.getLogger("ref3d.stopping")  # where rank 0 is, as the record's `address`
 
 
 class StopRequest:
+    """A rank that has a process of its own has its own copy of this."""
+
     def __init__(self) -> None:
-        stem = os.path.join(tempfile.gettempdir(), f"ref3d-stop-{uuid.uuid4().hex}")
-        self._files = {int(n): Path(f"{stem}-{n}") for n in (signal.SIGINT, *ENDING_SIGNALS)}
+        self.signal_number = 0  # the last that this process has had
+        self._signals = [signal.SIGINT, *unclaimed_signals()]
+        self._command = _address()
         self._interrupted = False
+        self._first_rank: int | None = None  # its process, once it is listening
 
     @contextlib.contextmanager
-    def listening(self, *, in_rank: bool) -> Iterator[None]:
-        """The command hears Ctrl-C for its ranks, and cleans up after them."""
-        # A signal that is ignored, as under nohup, or that has a handler, stays as it is.
-        signals = [each for each in ENDING_SIGNALS if signal.getsignal(each) == signal.SIG_DFL]
-        with contextlib.ExitStack() as undo:
-            if not in_rank:
-                signals.append(signal.SIGINT)
-                for file in self._files.values():
-                    undo.callback(file.unlink, missing_ok=True)
-            if threading.current_thread() is threading.main_thread():
-                for each in signals:
-                    before = signal.signal(each, self._note if in_rank else self._note_and_answer)
-                    undo.callback(signal.signal, each, before)
+    def listening_in_command(self) -> Iterator[None]:
+        with handling(self._signals, self._answer), following(addresses, "address", self._reach):
             yield
 
-    def _note(self, number: int, frame: object) -> None:
-        with contextlib.suppress(OSError):
-            self._files[number].touch()
+    @contextlib.contextmanager
+    def listening_in_rank(self, rank: int) -> Iterator[None]:
+        if _address() == self._command:  # on `threads` and `mpi`, which hear it as the command
+            yield
+            return
+        with handling(self._signals, self._note):
+            if rank == 0:
+                addresses.info("listening", extra={"address": _address()})
+            yield
 
-    def _note_and_answer(self, number: int, frame: object) -> None:
+    def agreed(self, comm: Communicator) -> int:
+        """The signal that any rank has had, or 0."""
+        return int(comm.all_reduce(self.signal_number, "max"))
+
+    def _note(self, number: int, frame: object) -> None:
+        self.signal_number = number
+
+    def _answer(self, number: int, frame: object) -> None:
         # Schedulers repeat their signal, so only a person's second Ctrl-C gives up the save.
         if number == signal.SIGINT and self._interrupted:
             raise KeyboardInterrupt
-        self._note(number, frame)
+        self.signal_number = number
+        self._pass_on()
         answer = b"\nSaving after this step.\n"
         if number == signal.SIGINT:
             self._interrupted = True
@@ -57,10 +65,17 @@ class StopRequest:
         with contextlib.suppress(OSError):  # the signal may have ended our reader too
             os.write(2, answer)
 
-    def signal_number(self) -> int:
-        """The signal that this machine has had, or 0."""
-        return max((number for number, file in self._files.items() if file.exists()), default=0)
+    def _reach(self, address: tuple[str, int]) -> None:
+        machine, process = address
+        if machine == socket.gethostname():
+            self._first_rank = process
+            self._pass_on()  # a signal that came while the ranks were starting
 
-    def agreed(self, comm: Communicator) -> int:
-        """The same, over all ranks."""
-        return int(comm.all_reduce(self.signal_number(), "max"))
+    def _pass_on(self) -> None:
+        if self.signal_number and self._first_rank:
+            with contextlib.suppress(ProcessLookupError):  # it has just finished
+                os.kill(self._first_rank, self.signal_number)
+
+
+def _address() -> tuple[str, int]:
+    return socket.gethostname(), os.getpid()

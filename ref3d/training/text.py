@@ -98,16 +98,27 @@ def describe_files(paths: Sequence[str]) -> str:
     return "standard input" if paths[0] == STDIN else paths[0]
 
 
+def help_topics() -> str:
+    """The default text, which comes with Python. Each release of Python has its own."""
+    from pydoc_data.topics import topics
+
+    return "\n".join(topics[name] for name in sorted(topics))
+
+
 def read_corpus(
-    paths: Sequence[str], seq_len: int, encoding: str | None = None, tokenizer: Tokenizer = BYTES
+    paths: Sequence[str],
+    seq_len: int,
+    encoding: str | None = None,
+    tokenizer: Tokenizer = BYTES,
+    default: str = "",
 ) -> Corpus:
-    """The files' text, with "\\n" line ends; with no files, Python's own help topics."""
+    """The files' text, with "\\n" line ends; with no files, `default`."""
     as_bytes = tokenizer.files is None and not tokenizer.numbers  # which needs no list of ids
     dtype = np.uint8 if as_bytes else np.uint32
     # Through a nameless file, so that a large text is never all in this process's memory.
     try:
         with tempfile.TemporaryFile() as clean:
-            for text in _pieces(paths, encoding):
+            for text in _pieces(paths, encoding) if paths else [default]:
                 clean.write(
                     text.encode() if as_bytes else np.array(tokenizer.encode(text), dtype).tobytes()
                 )
@@ -126,10 +137,6 @@ def read_corpus(
 
 
 def _pieces(paths: Sequence[str], encoding: str | None) -> Iterator[str]:
-    if not paths:
-        from pydoc_data.topics import topics
-
-        yield "\n".join(topics[name] for name in sorted(topics))
     last = "\n"
     for path in paths:
         if not last.endswith("\n"):

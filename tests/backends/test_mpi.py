@@ -76,6 +76,19 @@ def test_3d_training_gives_shms_losses_and_prints_and_writes_once(short_text, tm
     assert on_mpi.stdout.count("\n") == on_shm.stdout.count("\n")
 
 
+def test_machines_that_have_different_texts_are_refused(tmp_path):
+    for rank in range(2):
+        (tmp_path / str(rank)).mkdir()
+        (tmp_path / str(rank) / "a.txt").write_text(f"The text of machine {rank}.\n" * 30)
+    result = script(2, f"""
+        from ref3d.backends import launcher
+        from ref3d.cli import main
+        os.chdir(os.path.join({str(tmp_path)!r}, str(launcher.detect().rank)))
+        raise SystemExit(main("train a.txt {SMALL} --dp 2 --backend mpi".split()))
+    """)  # fmt: skip
+    assert result.returncode == 2 and "a.txt differs between the machines" in result.stderr
+
+
 def test_verify_passes():
     flags = "--backend mpi --pp 2 --dp 2 --zero 3 --batch-size 4 --layers 2 --width 16"
     result = mpiexec(4, "-m", "ref3d", "verify", *flags.split())

@@ -2,7 +2,6 @@
 
 import json
 import os
-import resource
 import subprocess
 import sys
 from pathlib import Path
@@ -88,6 +87,49 @@ def test_a_resume_that_the_ranks_refuse_leaves_the_metrics(run):
     assert everything() == before
 
 
+@pytest.mark.parametrize(
+    "line",
+    [
+        '{"step": 1, "loss": 2.5, "grad_norm": 1.0}\n',
+        '{"step": 1, "loss": 2.5, "grad_norm": 1.0, "lr": 0.1, "seconds": 1.0, "epoch": 0}\n',
+        "a note with no line end",
+    ],
+)
+def test_another_trainers_log_is_left_alone_even_below_our_own_lines(run, line):
+    run(f"{TRAIN} --metrics m")
+    for content in Path("m").read_bytes() + line.encode(), line.encode():
+        Path("m").write_bytes(content)
+        code, _, error = run(f"{TRAIN} --metrics m")
+        assert code == 2 and "would be overwritten" in error
+        assert Path("m").read_bytes() == content
+
+
+def test_every_kind_of_line_that_a_run_writes_is_known_as_ours(run):
+    for _ in range(2):
+        assert run(f"{TRAIN} --experts 2 --dtype float16 --lr 1e-7 --metrics m")[0] == 0
+
+
+def test_a_resume_does_not_join_its_lines_to_another_runs(run):
+    run(f"{TRAIN} --out run --metrics m")
+    run(f"{TRAIN} --seed 1 --metrics m")
+    before = everything()
+    code, _, error = run("train --resume run --steps 3 --metrics m --backend threads")
+    assert code == 2 and "the log of another run" in error
+    assert everything() == before
+
+
+def test_verify_does_not_take_a_script_for_a_text(run):
+    os.rename("a.txt", "script.py")
+    code, out, error = run(f"verify script.py {SMALL} --tp 2")
+    assert (code, out) == (2, "") and "ref3d run" in error
+
+
+def test_run_says_that_it_needs_fork(run, monkeypatch):
+    monkeypatch.delattr(os, "fork", raising=False)
+    code, _, error = run("run -n 2 a.txt")
+    assert code == 2 and "cannot fork" in error
+
+
 def test_a_resume_drops_a_line_that_a_kill_tore(run):
     run(f"{TRAIN} --out run --metrics m")
     with open("m", "a") as file:
@@ -99,6 +141,7 @@ def test_a_resume_drops_a_line_that_a_kill_tore(run):
 @pytest.mark.slow
 @pytest.mark.parametrize("kind", WRITERS)
 def test_a_full_disk_is_reported_and_leaves_no_half(traced, kind):
+    resource = pytest.importorskip("resource")
     writer = WRITERS[kind].replace("--steps 2", "--steps 20")
     traced(f"{writer} out")
     before = everything()
@@ -252,8 +295,11 @@ for words in sys.argv[1:]:
 """
 
 
+@pytest.mark.skipif(sys.platform != "linux", reason="only Linux enforces a limit on memory")
 def test_an_absurd_size_is_refused_with_its_limit(run):
     """One process with 1 GB of memory runs them all, since a refusal is quicker than a start."""
+    import resource
+
     with open("huge", "wb") as file:
         file.truncate(3 * 10**9)  # a hole, which takes no space
 

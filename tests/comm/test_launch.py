@@ -154,9 +154,18 @@ def test_an_order_seed_changes_the_interleaving_and_replays_it():
     assert [order(seed) for seed in range(8)] == [order(seed) for seed in range(8)]
 
 
-def test_every_process_starts_from_the_callers_numpy_random_state():
+@pytest.mark.parametrize("drawn_before", [0, 1])  # normal numbers are made in pairs
+def test_every_rank_has_its_own_copy_of_the_callers_numpy_random_state(backend, drawn_before):
+    def program(comm):
+        drawn = []
+        for count in 0, 1, 1, 3:
+            drawn += np.random.randn(count).tolist()
+            comm.barrier()
+        return drawn
+
     np.random.seed(0)
-    assert ref3d.launch(lambda comm: np.random.rand(), 2) == [np.random.rand()] * 2
+    np.random.randn(drawn_before)
+    assert ref3d.launch(program, 3, backend=backend) == [np.random.randn(5).tolist()] * 3
 
 
 def test_what_belongs_to_one_backend_or_launch_says_so():

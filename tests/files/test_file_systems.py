@@ -1,5 +1,6 @@
 """Full, read-only and mounted folders. Each is a tmpfs that only one test's processes can see."""
 
+import json
 import shlex
 import shutil
 import subprocess
@@ -53,3 +54,22 @@ def test_a_read_only_disk_is_not_called_full(shell):
         f"mount -t tmpfs -o ro none disk; {TRAIN} --steps 1 --out run; {REF3D} export run disk"
     )
     assert "disk: Read-only file system; choose another place" in result.stderr
+
+
+@pytest.mark.parametrize(
+    ("options", "cause"), [("ro", "Read-only file system"), ("size=8k", "No space left on device")]
+)
+def test_a_dev_shm_that_cannot_take_the_semaphores_is_named(shell, options, cause):
+    result = shell(f"mount -t tmpfs -o {options} none /dev/shm && {TRAIN} --steps 1 --tp 2")
+    assert result.returncode == 2 and f"in /dev/shm: {cause}" in result.stderr
+
+
+def test_a_trace_that_a_full_temporary_folder_has_cut_says_so(shell, tmp_path):
+    (tmp_path / "work" / "fails.py").write_text(
+        "import ref3d\n"
+        "ref3d.launch(lambda comm: [comm.barrier() for _ in range(999)] / 0, 2, trace='t.json')\n"
+    )
+    python = shlex.quote(sys.executable)
+    shell(f"mount -t tmpfs -o size=16k none disk && TMPDIR=$PWD/disk {python} fails.py")
+    about = json.loads((tmp_path / "work" / "t.json").read_text())["otherData"]
+    assert about["cut"] and "TypeError" in about["failure"]["summary"]

@@ -21,6 +21,7 @@ from ref3d.models import GPT
 from ref3d.models.tokenizer import Tokenizer
 from ref3d.testing.strategies import gpt_runs, layouts
 from ref3d.training import SGD, AdamW, Layout, LossScale, Trainer, WarmupCosine
+from ref3d.training.manifest import digest
 
 SMALL = "--layers 2 --heads 1 --width 4 --seq-len 4 --batch-size 32 --dropout 0.1 --dtype float64"
 VERSION_1 = Path(__file__).with_name("checkpoint-version-1")
@@ -146,6 +147,23 @@ def test_a_run_with_muon_resumes_with_muon(train):
 def test_a_version_1_checkpoint_goes_on_as_its_own_run_did(train):
     assert train(f"a.txt --resume {VERSION_1} --dp 2 --metrics m")[0] == 0
     np.testing.assert_allclose(figures("m"), figures(VERSION_1 / "metrics.jsonl")[1:], rtol=1e-9)
+
+
+def test_the_default_text_travels_with_the_checkpoint_to_another_python(train, monkeypatch):
+    monkeypatch.setattr("pydoc_data.topics.topics", {"a": TEXT})
+    assert train(f"{SMALL} --steps 3 --out run --save-every 1 --metrics a")[0] == 0
+    monkeypatch.setattr("pydoc_data.topics.topics", {"a": TEXT.upper()})
+    assert train("--resume run/step-1 --out on --save-every 1")[0] == 0
+    assert train("--resume on/step-2 --metrics b")[0] == 0
+    np.testing.assert_allclose(figures("b"), figures("a")[2:], rtol=1e-9)
+
+    # A checkpoint need not have the copy. It then needs the Python that made it.
+    manifest = json.loads(Path(MANIFEST).read_text())
+    del manifest["files"]["default-text.txt"]
+    Path(MANIFEST).write_text(json.dumps(manifest | {"sha256": digest(manifest)}))
+    assert "help topics of another Python" in train("--resume run/step-1")[1]
+    monkeypatch.setattr("pydoc_data.topics.topics", {"a": TEXT})
+    assert train("--resume run/step-1")[0] == 0
 
 
 def rewrite(name, change):

@@ -1,8 +1,8 @@
 """The `shm` backend: a process for each rank, and messages through shared memory.
 
-    caller --- host --+-- rank 0 <--+
-                      +-- rank 1 <--+  each rank writes into the others' inboxes
-                      +-- rank 2 <--+
+    caller --- keeper --- host --+-- rank 0 <--+
+                                 +-- rank 1 <--+  each rank writes into the others' inboxes
+                                 +-- rank 2 <--+
 
 How bytes move:
 
@@ -16,7 +16,8 @@ How ranks start and end:
     worker.py      a rank's process
     watch.py       the host again: looks for a death, a deadlock or the timeout
     parcel.py      the function and its arguments, on their way to the host
-    lifetime.py    signals, and why no process outlives the caller
+    lifetime.py    what each signal does to each process
+    keeper.py      the keeper: ends whatever outlives the host
 
 prints.py and logs.py bring what the ranks say to the caller.
 """

@@ -4,6 +4,7 @@ A terminal sends SIGINT and SIGHUP, and a scheduler SIGTERM, to every process of
 
     process   SIGINT    SIGTERM and SIGHUP                        also ends with
     caller    its own   its own
+    keeper    ignored   ignored                                   the host
     host      ignored   ignored                                   the caller
     rank      ignored   the default, unless the caller ignores    the host
 
@@ -14,7 +15,6 @@ import contextlib
 import os
 import signal
 import threading
-import time
 from collections.abc import Iterator
 
 STOP_SIGNALS = ("SIGINT", "SIGTERM", "SIGHUP")  # by name, since Windows has no SIGHUP
@@ -54,12 +54,11 @@ def restore_signals(fatal: list[signal.Signals]) -> None:
         signal.signal(number, signal.SIG_DFL)
 
 
-def die_with(lifeline: int, grace: float = 0) -> None:
-    """End this process `grace` seconds after the one that holds the pipe's writing end."""
+def die_with(lifeline: int) -> None:
+    """End this process with the one that holds the pipe's writing end."""
 
     def wait_and_die() -> None:
         os.read(lifeline, 1)  # nothing is ever written, so this returns when the pipe closes
-        time.sleep(grace)
         os._exit(1)
 
     threading.Thread(target=wait_and_die, daemon=True).start()

@@ -5,11 +5,12 @@
 multiprocessing-logging must be installed in the parent of the forked processes, which is the host.
 """
 
+import contextlib
 import logging
 import os
 import pickle
 import threading
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from types import SimpleNamespace
 from typing import Any
 
@@ -28,8 +29,16 @@ class LogRelay(logging.Handler):
         self._to_caller = to_caller
         self._drained = threading.Event()
         logging.root.handlers[:] = [self]
-        multiprocessing_logging.install_mp_handler()  # which puts a queue in front of us
+        with _threads_held_back() as self._threads:
+            multiprocessing_logging.install_mp_handler()  # which puts a queue in front of us
         self._queue_handler = logging.root.handlers[0]
+        # `logging.shutdown` in a rank would have it wait for a thread that only the host runs.
+        vars(self._queue_handler)["close"] = lambda: None
+
+    def start(self) -> None:
+        """Begin to read the queue, once the ranks have been forked."""
+        for thread in self._threads:
+            thread.start()
 
     def emit(self, record: logging.LogRecord) -> None:
         if record.name == __name__:  # the marker from `drain`
@@ -72,6 +81,18 @@ class RankLog:
             self._pipe.send("log", vars(record))
 
         self._handler.queue = SimpleNamespace(put_nowait=send)
+
+
+@contextlib.contextmanager
+def _threads_held_back() -> Iterator[list[threading.Thread]]:
+    """A thread that is started in this block only joins the list, to be started later."""
+    held: list[threading.Thread] = []
+    start = threading.Thread.start
+    threading.Thread.start = lambda self: held.append(self)  # type: ignore[method-assign]
+    try:
+        yield held
+    finally:
+        threading.Thread.start = start  # type: ignore[method-assign]
 
 
 def _make_picklable(record: logging.LogRecord) -> bool:

@@ -1,7 +1,7 @@
 """The `shm` backend, as the caller of `launch` sees it.
 
-    caller --- host --+-- rank 0
-                      +-- rank 1
+    caller --- keeper --- host --+-- rank 0
+                                 +-- rank 1
 
 The caller does not fork the ranks itself. It starts the host (host.py), a fresh interpreter, which
 can have its BLAS threads set before NumPy loads. The host never imports the caller's script, so
@@ -16,12 +16,12 @@ import subprocess
 import sys
 from collections.abc import Iterator
 from multiprocessing.connection import Connection
-from typing import Any
+from typing import IO, Any
 
 from ref3d.backends import output, streams
 from ref3d.backends.job import Job, unpack_error
 from ref3d.backends.machine import cores
-from ref3d.backends.shm import lifetime
+from ref3d.backends.shm import keeper, lifetime
 from ref3d.backends.shm.parcel import Parcel
 from ref3d.errors import CrashError
 
@@ -73,16 +73,16 @@ def _running_host(job: Job) -> Iterator[Connection]:
     boot = f"import sys; sys.path[:] = {path!r}; from ref3d.backends.shm.host import main; main()"
     streams.reserve_descriptors()
     with contextlib.ExitStack() as cleanup:
-        # Nothing is written to this pipe. It closes when we end, even by SIGKILL; see lifetime.py.
+        # Nothing is written to this pipe. It closes when we end, even by SIGKILL; see keeper.py.
         lifeline, our_end = os.pipe()
         cleanup.callback(os.close, lifeline)
-        cleanup.callback(os.close, our_end)
+        held = cleanup.enter_context(open(our_end, "wb"))
         ours, theirs = socket.socketpair()
         channel = cleanup.enter_context(Connection(ours.detach()))
         inherited = [theirs.fileno(), lifeline]
         # The host stays in our process group, so that Ctrl-Z pauses the ranks with us.
         with theirs, lifetime.holding_signals():
-            host = subprocess.Popen(
+            process = subprocess.Popen(
                 [sys.executable, "-c", boot, *map(str, inherited)],
                 stdin=streams.for_child(streams.STDIN) if job.as_programs else subprocess.DEVNULL,
                 stdout=streams.for_child(streams.STDOUT),
@@ -90,16 +90,18 @@ def _running_host(job: Job) -> Iterator[Connection]:
                 pass_fds=inherited,
                 env=_environment(job.world_size),
             )
-            cleanup.callback(_stop, host, channel)
+            cleanup.callback(_stop, process, channel, held)
         yield channel
 
 
-def _stop(host: subprocess.Popen[bytes], channel: Connection) -> None:
+def _stop(process: subprocess.Popen[bytes], channel: Connection, lifeline: IO[bytes]) -> None:
+    """`process` is the keeper, which is the last to end."""
     channel.close()  # the host's cue to stop its ranks
+    lifeline.close()  # and the keeper's, in case the host does not take it
     with contextlib.suppress(subprocess.TimeoutExpired):
-        host.wait(2)
-    host.kill()  # if it has not taken the cue, its ranks die with it
-    host.wait()
+        process.wait(5 * keeper.GRACE_SECONDS)
+    process.kill()
+    process.wait()
 
 
 def _environment(ranks: int) -> dict[str, str]:

@@ -2,12 +2,14 @@
 
 import contextlib
 import multiprocessing
+import os
 import pickle
 import signal
 import threading
 import time
+from collections import Counter
 from multiprocessing.connection import Connection, wait
-from typing import IO, Any, TypeAlias
+from typing import Any, TypeAlias
 
 from ref3d.backends.job import Job, pack_error
 from ref3d.backends.shm.inbox import Inbox, sleepers
@@ -19,6 +21,8 @@ from ref3d.trace import journal
 from ref3d.trace.failure import Explanation, Finding, explained
 
 WATCH_SECONDS = 0.2
+STOPPED_LOOKS = 5  # in a row. After Ctrl-Z and `fg`, the host may wake a moment before a rank.
+STACK_BYTES = 2**16
 
 Failure: TypeAlias = bytes  # a packed error
 
@@ -44,7 +48,7 @@ class Watch:
         prints: PrintRelay,
         ranks: dict[Connection, multiprocessing.Process],
         inboxes: list[Inbox],
-        crashes: IO[str],
+        crashes: int,
     ) -> None:
         self.job = job
         self.caller = caller
@@ -55,6 +59,7 @@ class Watch:
         self.listening = {reader: rank for rank, reader in enumerate(ranks)}
         self.returned: set[int] = set()  # these make no more calls, but may wait for their GPU
         self.finished: set[int] = set()  # these have sent their result too
+        self.seen_stopped: Counter[int] = Counter()
 
     def run(self) -> Failure | None:
         """Return when every rank has, or at the first failure. EOFError: the caller has gone."""
@@ -98,12 +103,26 @@ class Watch:
             is_gone = not self.processes[rank].is_alive() and not reader.poll()
             if is_gone and (failure := self._exit(reader)):
                 return failure
+        self._notice_stopped()
         job = self.job
         asleep = sleepers(self.inboxes)
         error: Ref3dError | None = find_deadlock(asleep, self.returned)
         if not error and self.listening and job.timeout is not None and elapsed > job.timeout:
             error = timed_out(job.timeout, job.world_size, asleep, self.finished)
         return pack_error(error) if error else None
+
+    def _notice_stopped(self) -> None:
+        """A rank that a signal has stopped may yet go on. Meanwhile the run would seem to hang."""
+        for rank in self.listening.values():
+            process = self.processes[rank].pid or 0
+            stopped_by = _stopping_signal(process)
+            self.seen_stopped[rank] = self.seen_stopped[rank] + 1 if stopped_by else 0
+            if self.seen_stopped[rank] == STOPPED_LOOKS:
+                notice = (
+                    f"ref3d: rank {rank} has been stopped by {stopped_by}, and the run waits for "
+                    f"it; `kill -CONT {process}` lets it go on\n"
+                )
+                self.caller.send("print", "stderr", notice)
 
     def _exit(self, reader: Any) -> Failure | None:
         """A rank's process has ended without a report."""
@@ -126,8 +145,10 @@ class Watch:
         elif -code == signal.SIGKILL:
             what += "; unless someone killed it, the system ran out of memory"
         time.sleep(WATCH_SECONDS)  # for the others to come to the call that needs this rank
-        self.crashes.seek(0)
-        details = [self.crashes.read().partition("\nExtension modules")[0].strip()]
+        details = []
+        with contextlib.suppress(BlockingIOError):  # only a crash leaves a stack
+            stack = os.read(self.crashes, STACK_BYTES).decode(errors="replace")
+            details.append(stack.partition("\nExtension modules")[0].strip())
         others = [other for other in self.listening.values() if other != rank]
         findings = whereabouts(others, sleepers(self.inboxes))
         if others:
@@ -135,3 +156,11 @@ class Watch:
         error = RankError(rank, what, "\n\n".join(filter(None, details)))
         explanation = Explanation(f"rank {rank} {what}", findings | {rank: Finding(what)})
         return pack_error(explained(error, explanation))
+
+
+def _stopping_signal(child: int) -> str | None:
+    if hasattr(os, "waitid"):  # macOS has it from Python 3.13
+        with contextlib.suppress(ChildProcessError):  # it has ended
+            if state := os.waitid(os.P_PID, child, os.WSTOPPED | os.WNOHANG | os.WNOWAIT):
+                return signal.Signals(state.si_status).name
+    return None

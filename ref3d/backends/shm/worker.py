@@ -14,7 +14,7 @@ import sys
 from collections.abc import Iterator
 from dataclasses import dataclass
 from multiprocessing.connection import Connection
-from typing import IO, Any
+from typing import Any
 
 from ref3d.backends import output, streams
 from ref3d.backends.job import Job, pack_error
@@ -34,7 +34,7 @@ class Inheritance:
     job: Job
     print_pipe: SharedPipe
     lifeline: tuple[int, int]  # a pipe's two ends; only the host keeps the writing one
-    crashes: IO[str]  # where a rank that crashes writes its stack
+    crashes: int  # where a rank that crashes writes its stack
     fatal_signals: list[signal.Signals]
 
 
