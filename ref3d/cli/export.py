@@ -4,7 +4,7 @@ import argparse
 
 from ref3d.cli.terminal import printable
 from ref3d.inference import export
-from ref3d.models.gpt import DTYPES
+from ref3d.models.config import DTYPES
 
 
 def add_flags(parser: argparse.ArgumentParser) -> None:

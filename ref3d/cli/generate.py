@@ -8,7 +8,7 @@ from ref3d.backends import launcher
 from ref3d.cli.flags import NUMBER, add_backend_flags, adder, taken
 from ref3d.cli.terminal import printable, to_json
 from ref3d.inference import generate
-from ref3d.models.gpt import DTYPES
+from ref3d.models.config import DTYPES
 from ref3d.training import Layout
 
 

@@ -129,7 +129,7 @@ def _show(ranking: Ranking, config: GPTConfig, flags: argparse.Namespace) -> Non
 def _config(flags: argparse.Namespace) -> GPTConfig:
     if flags.model is None:
         return GPTConfig(**taken(flags, *SHAPE, *KIND, "vocab", "seq_len", "dropout", "dtype"))
-    config = load_config(flags.model)
+    config = load_config(flags.model, shape_only=not flags.emit)
     adopt(flags, taken(config, *SHAPE, *KIND, "vocab"), flags.model)
     if "seq_len" not in flags.given:
         flags.seq_len = min(config.seq_len, LONGEST_SEQUENCE)

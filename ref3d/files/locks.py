@@ -5,8 +5,8 @@ what nobody has locked belongs to nobody who is still at work.
 """
 
 import contextlib
+import importlib.util
 import os
-import sys
 from collections.abc import Iterator
 
 from ref3d.files.reading import PathLike
@@ -15,7 +15,7 @@ from ref3d.files.reading import PathLike
 @contextlib.contextmanager
 def locked(path: PathLike) -> Iterator[bool]:
     """Yield False if another holds the lock. Where there are no locks, nobody does."""
-    if sys.platform == "win32":
+    if not importlib.util.find_spec("fcntl"):  # Windows
         yield True
         return
     import fcntl

@@ -11,7 +11,8 @@ import numpy as np
 from ref3d.errors import FileError, Ref3dError, UsageError, check_choice
 from ref3d.files import folders
 from ref3d.models import hf_files, hf_folder, hf_hub
-from ref3d.models.gpt import DTYPES, GPT, GPTConfig
+from ref3d.models.config import DTYPES, GPTConfig
+from ref3d.models.gpt import GPT
 from ref3d.models.hf_options import SHAPELESS
 from ref3d.models.saved import SavedModel
 from ref3d.sharding.geometry import Slices
@@ -35,8 +36,12 @@ def load_model(model: str | os.PathLike[str]) -> SavedModel:
     return hf_folder.open_folder(folder, name)
 
 
-def load_config(model: str | os.PathLike[str]) -> GPTConfig:
-    """The shape alone, for planning: of whatever `load_model` takes, or of a config.json."""
+def load_config(model: str | os.PathLike[str], *, shape_only: bool = False) -> GPTConfig:
+    """The config alone: of whatever `load_model` takes, or of a config.json.
+
+    `shape_only` is for planning. It leaves out a config.json's options that change no shape, such
+    as its rotary scaling, so that it also takes some models that ref3d cannot run.
+    """
     name, path = os.fspath(model), Path(model)
     if not name or (path.suffix == ".json" and not path.exists()):
         raise FileError(f"there is no file {name!r}; give a config.json, a folder or a Hub name")
@@ -44,7 +49,16 @@ def load_config(model: str | os.PathLike[str]) -> GPTConfig:
         path = hf_hub.download(name, weights=False)
     elif path.is_dir() and _is_checkpoint(path):
         return _config_of(Checkpoint(path))
-    return hf_files.read_config(path / "config.json" if path.is_dir() else path, name, SHAPELESS)
+    file = path / hf_files.CONFIG if path.is_dir() else path
+    shape = hf_files.read_config(file, name, ignored=SHAPELESS)
+    if shape_only:
+        return shape
+    try:
+        return hf_files.read_config(file, name)
+    except UsageError as error:
+        raise UsageError(
+            f"{error}. Its shape alone can be planned for: with no --emit, or with shape_only=True"
+        ) from None
 
 
 def _is_checkpoint(folder: Path) -> bool:

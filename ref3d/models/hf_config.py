@@ -8,7 +8,7 @@ from ref3d.errors import Ref3dError, UsageError
 from ref3d.files.reading import check_schema
 from ref3d.limits import SIZES
 from ref3d.models import hf_rules, hf_schemas
-from ref3d.models.gpt import GPTConfig
+from ref3d.models.config import GPTConfig
 from ref3d.models.hf_families import Family, Key, family_of
 from ref3d.models.hf_options import check_layer_types, check_options
 from ref3d.models.hf_schemas import FIX, check_number, check_size, wrong_value

@@ -10,7 +10,7 @@ from dataclasses import asdict, replace
 from typing import Any
 
 from ref3d.errors import UsageError
-from ref3d.models.gpt import GPTConfig
+from ref3d.models.config import GPTConfig
 from ref3d.models.hf_config import from_hf
 from ref3d.models.hf_families import FAMILIES, GPT2, LLAMA, Family, family_of
 

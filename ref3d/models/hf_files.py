@@ -8,7 +8,7 @@ from ref3d import limits
 from ref3d.errors import UsageError
 from ref3d.files.reading import check_schema, member, read_json
 from ref3d.models import hf_schemas
-from ref3d.models.gpt import GPTConfig
+from ref3d.models.config import GPTConfig
 from ref3d.models.hf_config import from_hf
 from ref3d.models.hf_schemas import FIX
 

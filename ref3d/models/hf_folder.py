@@ -14,7 +14,7 @@ from ref3d.arrays import Shape, as_dtype
 from ref3d.errors import UsageError
 from ref3d.files.reading import member, read_bytes
 from ref3d.models import hf_files, tokenizer
-from ref3d.models.gpt import GPTConfig
+from ref3d.models.config import GPTConfig
 from ref3d.models.hf_config import from_hf
 from ref3d.models.hf_export import kept_settings, new_settings
 from ref3d.models.hf_families import HEAD, family_of

@@ -8,7 +8,7 @@ from collections.abc import Mapping
 from typing import Any
 
 from ref3d.errors import UsageError
-from ref3d.models.gpt import GPTConfig
+from ref3d.models.config import GPTConfig
 
 # The values of each option that ref3d computes, besides null. With none listed, it must be unset.
 Supported = dict[str, list[Any]]

@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 
 from ref3d.limits import SIZES
 from ref3d.models import hf_schemas
-from ref3d.models.gpt import GPTConfig
+from ref3d.models.config import GPTConfig
 from ref3d.models.hf_options import FULL_ATTENTION, SLIDING_ATTENTION, unsupported
 from ref3d.models.hf_schemas import check_number, check_size, wrong_value
 from ref3d.nn.routing import BALANCES

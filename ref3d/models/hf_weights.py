@@ -22,7 +22,8 @@ from dataclasses import dataclass
 import numpy as np
 
 from ref3d.arrays import Shape
-from ref3d.models.gpt import GPT, GPTConfig
+from ref3d.models.config import GPTConfig
+from ref3d.models.gpt import GPT
 from ref3d.models.hf_families import Names
 from ref3d.sharding.geometry import Slices, shape_of
 from ref3d.sharding.placements import consecutive

@@ -4,7 +4,8 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
 
-from ref3d.models.gpt import GPT, Embedding, GPTConfig
+from ref3d.models.config import GPTConfig
+from ref3d.models.gpt import GPT, Embedding
 from ref3d.nn.module import Module, named_parameters, walk
 
 

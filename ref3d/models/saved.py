@@ -10,7 +10,8 @@ import numpy as np
 
 from ref3d.arrays import Array, as_dtype
 from ref3d.errors import FileError, UsageError
-from ref3d.models.gpt import GPT, GPTConfig
+from ref3d.models.config import GPTConfig
+from ref3d.models.gpt import GPT
 from ref3d.models.tokenizer import Tokenizer
 from ref3d.nn import Module, Parameter
 from ref3d.sharding.geometry import Slices, shape_of

@@ -5,6 +5,7 @@ never reaches it. So the bridge replaces the one function that makes every group
 """
 
 import functools
+import sys
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
@@ -69,6 +70,11 @@ def serve(make_group: MakeGroup, on_mesh: Callable[[Any], None], store: Any, com
     c10d.default_pg_nccl_timeout = dist.default_pg_timeout
     c10d_logger._get_msg_dict = lambda *args, **kwargs: {}
 
+    # Ranks that the script started itself would talk over gloo, where nothing watches them.
+    # `torch.multiprocessing.spawn` is the name of both a module and a function that calls this.
+    for module in torch.multiprocessing, sys.modules["torch.multiprocessing.spawn"]:
+        vars(module)["start_processes"] = _refuse_to_spawn
+
     make_mesh = DeviceMesh.__init__
 
     @functools.wraps(make_mesh)
@@ -79,6 +85,13 @@ def serve(make_group: MakeGroup, on_mesh: Callable[[Any], None], store: Any, com
             on_mesh(mesh)
 
     DeviceMesh.__init__ = make_and_report
+
+
+def _refuse_to_spawn(*args: Any, **kwargs: Any) -> None:
+    raise UnavailableError(
+        "ref3d run does not serve mp.spawn, since it starts the ranks itself; call the function "
+        'directly, with int(os.environ["RANK"]), as under torchrun'
+    )
 
 
 def _rendezvous(

@@ -108,7 +108,8 @@ def test_a_partial_factor_is_found_among_the_rotary_settings(tmp_path):
 
 
 def test_a_plan_ignores_options_that_change_no_shape(tmp_path):
-    assert load_config(make(tmp_path, is_causal=False, transformers_weights="a")).layers == 2
+    folder = make(tmp_path, is_causal=False, transformers_weights="a")
+    assert load_config(folder, shape_only=True).layers == 2
 
 
 def test_settings_too_deep_to_write_out_again_are_refused(tmp_path):

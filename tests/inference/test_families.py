@@ -245,5 +245,19 @@ def test_a_missing_expert_is_named(tmp_path):
 def test_a_plan_takes_a_config_whose_rotary_scaling_we_could_not_run(tmp_path):
     settings = {"model_type": "qwen2", "rope_scaling": {"type": "yarn"}, "num_hidden_layers": 2}
     write(tmp_path / "config.json", settings)
-    assert load_config(tmp_path).qkv_bias
+    assert load_config(tmp_path, shape_only=True).qkv_bias
+    with pytest.raises(Ref3dError, match=r"yarn.*shape_only=True"):
+        load_config(tmp_path)
+    plan = ["plan", "--model", str(tmp_path), "--gpus", "1", "--seq-len", "8"]
+    assert (main(plan), main([*plan, "--emit", "megatron"])) == (0, 2)
     assert main(f"export {tmp_path} {tmp_path}/out".split()) == 2
+
+
+def test_the_settings_for_another_system_keep_a_configs_rotary_positions(tmp_path, capsys):
+    config = replace(DENSE, head_dim=2, rope_theta=5e5, rope_scaling=(8, 1, 4, 8192))
+    settings = new_settings(config, ())
+    rotary = settings.pop("rope_scaling") | {"rope_theta": settings.pop("rope_theta")}
+    write(tmp_path / "config.json", settings | {"rope_parameters": rotary})
+    assert main(["plan", "--model", str(tmp_path), "--gpus", "1", "--emit", "megatron"]) == 0
+    out = capsys.readouterr().out
+    assert "--rotary-base 500000" in out and "--rope-scaling-factor 8" in out

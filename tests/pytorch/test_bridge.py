@@ -112,7 +112,7 @@ def test_what_is_not_served_is_refused_by_name(ours):
     assert run.code == 0, run.errors
     (_, backend), *refusals = run.notes[0]
     assert backend == "nccl"
-    assert len(refusals) == 9
+    assert len(refusals) == 10
     for name, message in refusals:
         assert message.startswith("ref3d run does not serve") and name in message
     assert run.errors.count("never waited for all_reduce(float32 (2,), op='sum')") == 2

@@ -29,6 +29,7 @@ CALLS = {
     "BAND on float32": lambda: dist.all_reduce(x, dist.ReduceOp.BAND),
     "AVG on int64": lambda: dist.all_reduce(x.long(), dist.ReduceOp.AVG),
     "_coalescing_manager": coalesce_on_a_device,
+    "mp.spawn": lambda: torch.multiprocessing.spawn(print),
     "list of one": lambda: dist.group.WORLD.allreduce([x, x]),
 }
 for name, call in CALLS.items():
