@@ -4,7 +4,6 @@ import argparse
 import math
 import re
 from collections.abc import Callable, Mapping
-from functools import partial
 from typing import Any, TypeAlias
 
 from ref3d import limits
@@ -23,11 +22,7 @@ Add: TypeAlias = Callable[..., None]
 SHAPE = ("layers", "heads", "width")
 KIND = ("family", "kv_heads", "experts", "experts_per_token")  # which a saved model fixes too
 HABITS = ("balance", "document_end")  # which fine-tuning may change
-OPTIMIZERS: dict[str, Any] = {
-    "adamw": AdamW,
-    "sgd": SGD,
-    "muon": partial(Muon, adjust_lr="match_rms_adamw"),  # so that --lr means what it does for adamw
-}
+OPTIMIZERS: dict[str, Any] = {"adamw": AdamW, "sgd": SGD, "muon": Muon}
 
 
 def at_least(least: float, kind: type = int, most: float = math.inf) -> Callable[[str], Any]:

@@ -25,7 +25,6 @@ from typing import Any, NamedTuple
 
 from ref3d import nn
 from ref3d.errors import UsageError
-from ref3d.models.config import DTYPES as DTYPES
 from ref3d.models.config import GPTConfig
 from ref3d.nn.cache import KVCache
 from ref3d.nn.embedding import embed

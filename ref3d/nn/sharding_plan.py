@@ -10,7 +10,7 @@ from ref3d.comm.endpoint import CommStats
 from ref3d.errors import UsageError
 from ref3d.nn.layer_tape import call_on_own_tape, detached, uniform_gradient
 from ref3d.nn.running import RunningMicrobatch
-from ref3d.nn.trees import Tree, leaves, tree_map
+from ref3d.nn.trees import Tree, leaves, map_arrays
 from ref3d.sharding.placements import Partial, Replicate
 from ref3d.tensor import Mesh, ParallelTensor
 from ref3d.tensor.autograd import Leaf, without_partial
@@ -41,14 +41,14 @@ def describe(layers: list[PlannedLayer], weights: Sequence[ParallelTensor], exam
 
 
 def _as_tensors(example: Any, mesh: Mesh) -> Tree:
-    """A tuple or a list is one array, unless there are tensors in it."""
-    if example is None or isinstance(example, ParallelTensor):
-        return example
-    if isinstance(example, Mapping):
-        return {key: _as_tensors(value, mesh) for key, value in example.items()}
-    if any(isinstance(leaf, ParallelTensor) for leaf in leaves(example)):
-        return tree_map(lambda leaf: _as_tensors(leaf, mesh), example)
-    return ParallelTensor.from_dense(example, mesh)
+    def as_tensor(leaf: Any, _: str) -> ParallelTensor | None:
+        return (
+            leaf
+            if isinstance(leaf, ParallelTensor | None)
+            else ParallelTensor.from_dense(leaf, mesh)
+        )
+
+    return map_arrays(as_tensor, example, "example")
 
 
 @contextlib.contextmanager

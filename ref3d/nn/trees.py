@@ -11,6 +11,8 @@ A tensor by itself is a tree with one leaf, and None is a tree with none.
 from collections.abc import Callable, Iterable, Mapping
 from typing import Any, TypeAlias
 
+import numpy as np
+
 Tree: TypeAlias = Any
 
 
@@ -41,10 +43,7 @@ def tree_map(function: Callable[[Any], Any], tree: Tree) -> Tree:
     if tree is None:
         return None
     if isinstance(tree, tuple | list):
-        children = [tree_map(function, child) for child in tree]
-        if hasattr(tree, "_make"):  # a named tuple
-            return tree._make(children)
-        return children if isinstance(tree, list) else tuple(children)
+        return _like(tree, [tree_map(function, child) for child in tree])
     if isinstance(tree, Mapping):
         return {key: tree_map(function, child) for key, child in tree.items()}
     return function(tree)
@@ -54,3 +53,28 @@ def with_leaves(tree: Tree, new: Iterable[Any]) -> Tree:
     """The inverse of `leaves`: a tree like this one, which holds these leaves."""
     remaining = iter(new)
     return tree_map(lambda _: next(remaining), tree)
+
+
+def map_arrays(function: Callable[[Any, str], Any], given: Tree, name: str) -> Tree:
+    """`tree_map` for a user's data, in which a list of mere numbers is one array, and so a leaf.
+
+    So is None. `function` also gets the expression that reaches the leaf, for its messages.
+    """
+    if isinstance(given, Mapping):
+        return {key: map_arrays(function, given[key], f"{name}[{key!r}]") for key in given}
+    if not isinstance(given, tuple | list) or (isinstance(given, list) and _only_numbers(given)):
+        return function(given, name)
+    children = [map_arrays(function, child, f"{name}[{i}]") for i, child in enumerate(given)]
+    return _like(given, children)
+
+
+def _only_numbers(value: Any) -> bool:
+    if isinstance(value, tuple | list):
+        return all(map(_only_numbers, value))
+    return isinstance(value, int | float | np.generic)
+
+
+def _like(sequence: Any, children: list[Tree]) -> Tree:
+    if hasattr(sequence, "_make"):  # a named tuple
+        return sequence._make(children)
+    return children if isinstance(sequence, list) else tuple(children)

@@ -8,7 +8,6 @@ result about as far, the difference is rounding.
 
 import contextlib
 import math
-import warnings
 from collections import defaultdict
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
@@ -105,7 +104,7 @@ def assert_matches_dense(
         error.message += "\n\nTo reproduce it:\n\n" + _snippet(subject, inputs, reference, options)
         raise error.with_traceback(None) from None
     if gradients and case.floats and isinstance(subject, ByHand) and subject.backward is None:
-        warnings.warn(NO_BACKWARD, stacklevel=2)
+        raise UsageError(NO_BACKWARD)
 
 
 @dataclass(frozen=True)

@@ -20,7 +20,7 @@ from ref3d.sharding.geometry import Sharding
 from ref3d.tensor import Mesh, ParallelTensor
 from ref3d.testing.claims import collecting_claims, false_claim
 from ref3d.testing.compare import EXACT, DifferenceError, Held, Tolerance, compare
-from ref3d.training import Layout, Trainer
+from ref3d.training import Layout, NotFiniteError, Trainer
 from ref3d.training.batches import as_batch
 from ref3d.training.model import Layers
 from ref3d.training.objective import Loss
@@ -171,7 +171,12 @@ def _float64(x: Any) -> Any:
 
 def _snapshots(trainer: Trainer, batch: tuple[Any, Any]) -> Iterator[Snapshot]:
     """Take a step. Give its results from cause to effect, and one copy of the model at a time."""
-    result, scalar = trainer.step(*batch), Sharding.of((), trainer.mesh.axes, {})
+    try:
+        result = trainer.step(*batch)
+        loss, norm, extra_losses = result.loss, result.grad_norm, result.extra_losses
+    except NotFiniteError as error:  # if the other run's is finite, that is a difference to report
+        loss, norm, extra_losses = error.loss, error.grad_norm, {}
+    scalar = Sharding.of((), trainer.mesh.axes, {})
     order = list(reversed(named_parameters(trainer.layers)))  # that of backward
 
     def tensors(kind: str) -> Snapshot:
@@ -179,10 +184,10 @@ def _snapshots(trainer: Trainer, batch: tuple[Any, Any]) -> Iterator[Snapshot]:
         return {(kind, k): (own[k].sharding, to_host(own[k].local)) for k in order if k in own}
 
     yield {
-        ("loss", ""): (scalar, np.array(result.loss)),
-        **{(EXTRA, name): (scalar, np.array(x)) for name, x in result.extra_losses.items()},
+        ("loss", ""): (scalar, np.array(loss)),
+        **{(EXTRA, name): (scalar, np.array(x)) for name, x in extra_losses.items()},
         **tensors("gradient"),
-        ("gradient norm", ""): (scalar, np.array(result.grad_norm)),
+        ("gradient norm", ""): (scalar, np.array(norm)),
     }
     yield from map(tensors, ("weight", *trainer.weights.state_names))
 

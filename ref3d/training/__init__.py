@@ -3,7 +3,17 @@
 from ref3d.training.layout import Layout
 from ref3d.training.muon import Muon
 from ref3d.training.optimizers import SGD, AdamW, Optimizer, WarmupCosine
-from ref3d.training.precision import LossScale
+from ref3d.training.precision import LossScale, NotFiniteError
 from ref3d.training.trainer import Trainer
 
-__all__ = ["SGD", "AdamW", "Layout", "LossScale", "Muon", "Optimizer", "Trainer", "WarmupCosine"]
+__all__ = [
+    "SGD",
+    "AdamW",
+    "Layout",
+    "LossScale",
+    "Muon",
+    "NotFiniteError",
+    "Optimizer",
+    "Trainer",
+    "WarmupCosine",
+]

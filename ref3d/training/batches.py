@@ -7,11 +7,10 @@ Ten rows, for two replicas and two micro-batches. Each replica gets five, in une
     replica           0       1        0     1
 
 Data parallelism is no more than this: the inputs are Shard(0). Every op keeps them so, the loss
-comes out Partial, and so does each weight's gradient. A dict of arrays is cut entry by entry.
+comes out Partial, and so does each weight's gradient. A tree is cut array by array.
 """
 
 import contextlib
-from collections.abc import Mapping
 from functools import partial
 from typing import Any, TypeAlias
 
@@ -19,26 +18,32 @@ import numpy as np
 
 from ref3d.arrays import to_host
 from ref3d.errors import UsageError, UsageTypeError
-from ref3d.nn.trees import named_leaves, tree_map
+from ref3d.nn.trees import Tree, map_arrays, named_leaves, tree_map
 from ref3d.pipeline.stage import Microbatch
 from ref3d.sharding.placements import Placement, Shard, consecutive, even_sizes, join_each
 from ref3d.tensor import Mesh, ParallelTensor
 from ref3d.tensor.random import Key
 from ref3d.training.layout import BATCH_AXES, CONTEXT_AXIS, SEQUENCE_AXIS, Layout
 
-Batch: TypeAlias = "np.ndarray | dict[Any, Batch]"  # the first dim of each array is the batch
+Batch: TypeAlias = Tree  # of NumPy arrays, whose first dim is the batch
 
 
 def as_batch(given: Any, name: str) -> Batch:
-    """A tuple or a list is one array, as it is to NumPy."""
-    if isinstance(given, Mapping):
-        return {key: as_batch(value, f"{name}[{key!r}]") for key, value in given.items()}
+    return map_arrays(_as_array, given, name)
+
+
+def _as_array(given: Any, name: str) -> np.ndarray:
+    if type(given).__name__ == "MaskedArray" and given.mask.any():  # np.ma is slow to import
+        raise UsageTypeError(
+            f"{name} is a masked array, whose mask would be lost; fill it, and pass the mask "
+            "as an array of its own"
+        )
     with contextlib.suppress(ValueError):  # rows of unequal lengths
         array = to_host(given)
         if not array.dtype.hasobject and array.dtype.kind not in "SU":  # nor text
             return array
     raise UsageTypeError(
-        "inputs and targets are each one array of numbers, or a dict of such arrays, "
+        "inputs and targets are each one array of numbers, or tuples and dicts of such arrays, "
         f"but {name} is {given!r:.80}"
     )
 
@@ -73,7 +78,7 @@ def cut_inputs(inputs: Batch, mesh: Mesh, layout: Layout, key: Key) -> list[Micr
 def _count_rows(inputs: Batch, layout: Layout) -> int:
     arrays = named_leaves(inputs, "inputs")
     if not arrays:
-        raise UsageError("inputs is an empty dict; it needs at least one array [batch, ...]")
+        raise UsageError("inputs is empty; it needs at least one array [batch, ...]")
     name, first = next(iter(arrays.items()))
     needs_sequence = layout.sequence_parallel and first is inputs
     if first.ndim < (2 if needs_sequence else 1) or not len(first):

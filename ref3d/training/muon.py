@@ -39,7 +39,8 @@ LR_ADJUSTMENTS = {
 class Muon(Optimizer):
     """For the weights that hold `matrices`, as `torch.optim.Muon`. The rest go to `others`.
 
-    By default, that is AdamW with the same learning rate and weight decay.
+    By default, that is AdamW with the same learning rate and weight decay. So by default the
+    steps are scaled to the size of AdamW's, where PyTorch's default is "original".
     """
 
     lr: LearningRate
@@ -48,7 +49,7 @@ class Muon(Optimizer):
     _: KW_ONLY
     nesterov: bool = True
     iterations: int = 5
-    adjust_lr: str = "original"
+    adjust_lr: str = "match_rms_adamw"
     others: Optimizer | None = None
 
     def __post_init__(self) -> None:

@@ -83,7 +83,7 @@ class Objective:
         own = take_rows(targets, rows)
         if self._users_count:
             return _checked_count(self._users_count(own))
-        if isinstance(own, dict):
+        if not isinstance(own, np.ndarray):
             return rows.stop - rows.start
         if self._ignore_index is not None and own.dtype.kind in "iu":
             return int(np.count_nonzero(own != self._ignore_index))

@@ -4,7 +4,7 @@ import contextlib
 import logging
 import math
 from collections.abc import Callable, Mapping
-from dataclasses import asdict, dataclass, field
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
@@ -29,6 +29,7 @@ from ref3d.training.memory import check_fits, check_memory
 from ref3d.training.metrics import MetricsFile
 from ref3d.training.model import Layers, Model
 from ref3d.training.optimizers import SGD, Optimizer
+from ref3d.training.precision import NotFiniteError
 from ref3d.training.saving import Extras
 from ref3d.training.stopping import StopRequest
 from ref3d.training.text import Corpus
@@ -148,18 +149,20 @@ def _train(comm: Communicator, run: Run, corpus: Corpus, outputs: Outputs) -> Ra
 
     for step in range(trainer.steps_taken + 1, run.steps + 1):
         with np.errstate(all="ignore"):  # a run that diverges gets one message
-            result = trainer.step(*corpus.batch(run.seed, step, run.batch_size))
-            figures = asdict(result) | _about_experts(result)
-            _check_finite(figures, "loss")
-            if not trainer.loss_scale:  # with one, an overflow only skips the step
-                _check_finite(figures, "grad_norm")
+            try:
+                result = trainer.step(*corpus.batch(run.seed, step, run.batch_size))
+            except NotFiniteError as error:
+                _check_finite(step, loss=error.loss, grad_norm=error.grad_norm)
+                raise
+            _check_finite(step, loss=result.loss)
+            figures = _figures(result)
 
             stopped_by = outputs.stop.agreed(comm) if outputs.out else 0
             is_last = step == run.steps
             if not stopped_by and (is_last or step % outputs.eval_every == 0):
                 with paused(recorder, "validate", f"The ranks find the validation loss{UNTRACED}"):
                     figures["val_loss"] = validate(trainer, run, corpus)
-                _check_finite(figures, "val_loss")
+                _check_finite(step, val_loss=figures["val_loss"])
 
         is_due = bool(stopped_by) or is_last or step % (outputs.save_every or run.steps) == 0
         if metrics_file:
@@ -179,21 +182,23 @@ def _train(comm: Communicator, run: Run, corpus: Corpus, outputs: Outputs) -> Ra
     return RankReport(trainer.stats(), text, saved)
 
 
-def _about_experts(result: StepResult) -> dict[str, float]:
+def _figures(result: StepResult) -> dict[str, Any]:
     """`imbalance` is the busiest expert's load over the mean, in the worst layer. Even is 1."""
-    figures = {f"{name}_loss": value for name, value in result.extra_losses.items()}
+    figures = {key: getattr(result, key) for key in ("step", "loss", "grad_norm", "lr", "seconds")}
+    figures |= {f"{name}_loss": value for name, value in result.extra_losses.items()}
     if result.expert_loads:
         ratios = [each.max() / each.mean() for each in result.expert_loads.values() if each.any()]
         figures["imbalance"] = float(max(ratios, default=1))
     return figures
 
 
-def _check_finite(figures: Mapping[str, Any], name: str) -> None:
-    if not math.isfinite(figures[name]):
-        raise UsageError(
-            f"training diverged at step {figures['step']}, with {name} {figures[name]}; "
-            "start again, from any checkpoint as --model, with a lower --lr"
-        )
+def _check_finite(step: int, **figures: float) -> None:
+    for name, value in figures.items():
+        if not math.isfinite(value):
+            raise UsageError(
+                f"training diverged at step {step}, with {name} {value}; "
+                "start again, from any checkpoint as --model, with a lower --lr"
+            )
 
 
 def validate(trainer: Trainer, run: Run, corpus: Corpus) -> float:

@@ -14,7 +14,7 @@ import math
 import os
 from collections.abc import Callable, Iterable, Mapping
 from contextlib import AbstractContextManager
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 from time import perf_counter
 from typing import Any
@@ -48,7 +48,7 @@ from ref3d.training.memory import Memory, check_fits
 from ref3d.training.model import Layers, Model
 from ref3d.training.objective import Count, Loss, Objective
 from ref3d.training.optimizers import AdamW, Optimizer
-from ref3d.training.precision import LossScale
+from ref3d.training.precision import LossScale, not_finite
 from ref3d.training.predictions import join_outputs
 from ref3d.training.tallies import Tallies
 from ref3d.training.tied import TiedWeights
@@ -63,19 +63,15 @@ from ref3d.training.weights import Weights
 
 
 @dataclass(frozen=True)
-class StepFigures:
-    """The numbers that every step has. As a dict, they are a line of the metrics file."""
-
+class StepResult:
     step: int  # from 1
     loss: float
-    grad_norm: float  # before clipping; if it is not finite, the weights were left alone
+    grad_norm: float  # before clipping; not finite if the step overflowed its loss scale
     lr: float
     seconds: float
-
-
-class StepResult(StepFigures):
     extra_losses: dict[str, float]  # from `nn.add_loss`, by name; they are no part of `loss`
-    expert_loads: dict[str, np.ndarray]  # by each router's name, how often each expert was chosen
+    # By each router's name, how often each expert was chosen.
+    expert_loads: dict[str, np.ndarray] = field(compare=False)
 
 
 @dataclass(frozen=True)
@@ -96,12 +92,12 @@ class Trainer:
     """Trains the layers that `make_layers(mesh)` returns, as a list or a dict by name.
 
     Every rank makes a trainer, and passes the same whole batch to each call: inputs and targets
-    that are each an array or a dict of arrays. A layer is a module or a function. It takes and
-    returns a tensor, or tuples and dicts of them.
+    that are each an array, or tuples and dicts of arrays. A layer is a module or a function. It
+    takes and returns a tensor, or tuples and dicts of them.
 
     `loss(outputs, targets)` returns the *mean* over the targets that count, and `count(targets)`
     says how many those are. By default they are an array's elements that are not `ignore_index`,
-    or a dict's rows. `clip` limits the gradient's global norm. `seed` is for dropout. A
+    or else the rows. `clip` limits the gradient's global norm. `seed` is for dropout. A
     `loss_scale` is needed only by float16, which gets one by default.
     """
 
@@ -187,10 +183,7 @@ class Trainer:
         self.steps_taken = step
         self._seconds += seconds
         self._comm_stats += self.mesh.comm.stats() - comm_before
-        result = StepResult(step, loss, norm, lr, seconds)
-        result.extra_losses = extra_losses
-        result.expert_loads = tallied
-        return result
+        return StepResult(step, loss, norm, lr, seconds, extra_losses, tallied)
 
     def _step(
         self, inputs: Batch, targets: Batch, step: int, lr: float
@@ -225,6 +218,8 @@ class Trainer:
                 self._updates += 1
                 self.weights.update(self._clipping(norm) / scale, lr, self._updates)
                 tallies.adjust_weights(tallied)
+            elif not self.loss_scale or self.loss_scale._is_least:  # so a next try is no better
+                raise not_finite(self.model, self.weights, step, loss, norm)
             if self.loss_scale:
                 self.loss_scale = self.loss_scale._after(overflowed=not math.isfinite(norm))
         return loss, norm, extra_losses, tallied
@@ -347,7 +342,8 @@ class Trainer:
         progress = saving.load(self.model, self.weights, Checkpoint(folder), saved_with)
         self.steps_taken = progress.step
         self._updates = progress.updates
-        self.loss_scale = progress.loss_scale or self.loss_scale
+        if self.loss_scale and progress.loss_scale:  # a float32 run has no use for a float16 run's
+            self.loss_scale = progress.loss_scale
 
     def state(self, *kinds: str) -> dict[str, dict[str, ParallelTensor]]:
         """Copies of this rank's "weight", last "gradient" and optimizer state, each by name.

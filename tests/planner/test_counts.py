@@ -13,7 +13,7 @@ from tree_model import total_weight, tree_batch, tree_layers, weighted_loss
 import ref3d
 from ref3d import ParallelTensor, Ref3dError, nn
 from ref3d.models import GPTConfig
-from ref3d.models.gpt import DTYPES
+from ref3d.models.config import DTYPES
 from ref3d.planner import plan
 from ref3d.planner.estimate import USUAL_AXES
 from ref3d.planner.exact import Exact

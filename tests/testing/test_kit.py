@@ -43,8 +43,10 @@ def forgets_the_sum(comm, x, w):
 def test_right_code_by_hand_passes_with_its_gradients(backend):
     subject = by_hand(row_parallel, backward=row_parallel_backward)
     assert_matches_dense(subject, X, W, mesh={"tp": 4}, reference=np.matmul, backend=backend)
-    with pytest.warns(UserWarning, match="no gradient was checked"):
-        assert_matches_dense(by_hand(forgets_the_sum, {"tp": Partial()}), X, W, mesh={"tp": 4})
+    forward_only = by_hand(forgets_the_sum, {"tp": Partial()})
+    assert_matches_dense(forward_only, X, W, mesh={"tp": 4}, gradients=False)
+    with pytest.raises(ValueError, match="no gradient was checked"):
+        assert_matches_dense(forward_only, X, W, mesh={"tp": 4})
 
 
 def test_code_by_hand_can_ask_for_the_mesh():

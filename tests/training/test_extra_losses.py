@@ -1,5 +1,7 @@
 """`nn.add_loss`, on cases small enough to work out by hand."""
 
+from dataclasses import asdict, replace
+
 import numpy as np
 import pytest
 
@@ -141,3 +143,9 @@ def test_the_kit_finds_an_extra_loss_that_depends_on_the_split(add):
 
     with pytest.raises(DifferenceError, match="the extra loss balance"):
         assert_trains_like_dense(lambda m: [layer], mean_output, [(X, X)], Layout(microbatches=2))
+
+
+def test_a_steps_result_keeps_its_extra_losses_as_a_dict_and_as_a_copy():
+    trainer = Trainer(Mesh().comm, lambda mesh: [Penalty(mesh, "size")], mean_output)
+    result = trainer.step(X, X)
+    assert asdict(result)["extra_losses"] == replace(result, lr=0).extra_losses == {"size": 4}

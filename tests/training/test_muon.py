@@ -22,7 +22,7 @@ def direction_by_svd(matrix):
     s = s / np.sqrt((s * s).sum())
     for _ in range(5):
         s = 3.4445 * s - 4.7750 * s**3 + 2.0315 * s**5
-    return max(1, matrix.shape[0] / matrix.shape[1]) ** 0.5 * (u * s) @ vt
+    return 0.2 * max(matrix.shape) ** 0.5 * (u * s) @ vt
 
 
 class Given(nn.Module):

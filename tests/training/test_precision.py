@@ -6,7 +6,7 @@ import pytest
 import ref3d
 from ref3d import Shard, nn
 from ref3d.models import GPT, GPTConfig
-from ref3d.training import SGD, Layout, LossScale, Trainer
+from ref3d.training import SGD, Layout, LossScale, NotFiniteError, Trainer
 
 LAYOUTS = [Layout(), Layout(microbatches=2), Layout(dp=2, zero=2), Layout(tp=2), Layout(pp=2)]
 
@@ -96,3 +96,34 @@ def test_the_norm_is_right_where_float32_has_no_room_for_its_square(layout, unit
     for norm, w in on_ranks(layout, program, scaling("float32"), mean_of_rows, **options):
         assert norm == pytest.approx(5 * unit, rel=1e-6, abs=0)
         np.testing.assert_allclose(w, [0.4, 0.2] if unit > 1 else [1, 1], rtol=1e-6)
+
+
+@pytest.mark.parametrize("layout", LAYOUTS)
+@pytest.mark.parametrize(("dtype", "bad"), [("float32", np.nan), ("bfloat16", np.inf)])
+def test_a_gradient_that_is_not_finite_raises_on_all_ranks_and_changes_nothing(layout, dtype, bad):
+    x = np.ones((2, 2), np.float32)
+    spoiled = np.float32([[1, 1], [1, bad]])
+
+    def program(trainer):
+        with pytest.raises(NotFiniteError, match=rf"step 1 .* first in 0\.w: the loss is {bad}"):
+            trainer.step(spoiled, x)
+        return trainer.step(x, x).step, trainer.dense_weights()["0.w"].tolist()
+
+    ranks = on_ranks(layout, program, scaling(dtype), mean_of_rows, optimizer=SGD(0.25))
+    assert ranks == [(1, [0.75, 0.75])] * layout.world_size
+
+
+def test_a_loss_scale_skips_steps_only_while_it_can_fall():
+    x = np.float16([[1, np.nan]])
+    options = {"loss_scale": LossScale(2**-22)}
+    trainer = Trainer(ref3d.Mesh().comm, scaling("float16"), mean_of_rows, **options)
+    assert [trainer.step(x, x).step for _ in range(2)] == [1, 2]
+    with pytest.raises(NotFiniteError, match="step 3"):
+        trainer.step(x, x)
+
+
+def test_a_float32_run_does_not_take_over_a_float16_runs_loss_scale(tmp_path):
+    Trainer(ref3d.Mesh().comm, scaling("float16"), mean_of_rows).save(tmp_path / "saved")
+    trainer = Trainer(ref3d.Mesh().comm, scaling("float32"), mean_of_rows)
+    trainer.load(tmp_path / "saved")
+    assert trainer.loss_scale is None

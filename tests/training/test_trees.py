@@ -99,9 +99,26 @@ def test_a_tree_crosses_as_one_message_and_a_float_mask_gets_no_gradient(recompu
     assert on_ranks(sent, layout, layers) == [(1, 4 * (8 + 1 + 4)), (1, 4 * 8)]
 
 
-def test_a_tuple_or_a_list_that_is_passed_to_step_is_one_array():
+@pytest.mark.parametrize("layout", [Layout(), Layout(dp=3), Layout(pp=2, dp=2)])
+@pytest.mark.parametrize("kind", [tuple, list, Pair._make])
+def test_a_tuple_or_a_list_of_arrays_in_a_batch_is_a_tree(kind, layout):
+    def product(pair):
+        assert type(pair) is type(kind([0, 0]))
+        return pair[0] * pair[1]
+
+    def program(comm):
+        loss = lambda y, targets: (y - targets[0] * targets[1]).mean()  # noqa: E731
+        trainer = Trainer(comm, lambda mesh: [product, lambda x: x], loss, layout=layout)
+        inputs = kind([X, X + 1])
+        return trainer.step(inputs, kind([X, X])).loss, trainer.predict(inputs).tolist()
+
+    ranks = ref3d.launch(program, layout.world_size, backend="threads")
+    assert ranks == [(pytest.approx(X.mean()), (X * (X + 1)).tolist())] * layout.world_size
+
+
+def test_a_list_of_numbers_is_one_array():
     def use(trainer):
-        return trainer.step((X[:2], X[2:]), [0, 0]).loss, trainer.predict({"x": (1, 2)})["x"]
+        return trainer.step([[1, 2], [3, 6.0]], [0, 0]).loss, trainer.predict({"x": [1, 2]})["x"]
 
     [(loss, x)] = on_ranks(use, Layout(), lambda mesh: [lambda x: x])
     assert loss == 3 and x.tolist() == [1, 2]
@@ -112,11 +129,11 @@ def test_a_tuple_or_a_list_that_is_passed_to_step_is_one_array():
     [
         (lambda x: (x, 3), X, X, "layer 0 returned int"),
         (lambda x: None, X, X, "lack a return"),
-        (None, {}, X, "empty dict"),
+        (None, {}, X, "inputs is empty"),
         (None, {"a": X, "b": X[:3]}, X, "4 rows, so the inputs['b'] must too"),
         (None, {"a": 1.0}, X, "inputs['a'] must be an array [batch, ...]"),
         (None, {"a": None}, X, "but inputs['a'] is None"),
-        (None, X, {"a": ["no"] * 4}, "but targets['a'] is ['no'"),
+        (None, X, {"a": ["no"] * 4}, "but targets['a'][0] is 'no'"),
         (None, X, {"a": X, "b": 2}, "so the targets['b'] must too"),
     ],
 )
