@@ -27,7 +27,12 @@ def pytest_collection_finish():
     gc.set_threshold(20_000)
 
 
-@pytest.fixture(params=["threads", "shm"])
+def pytest_runtest_setup(item):
+    if item.get_closest_marker("posix") and not hasattr(os, "fork"):
+        pytest.skip("needs fork, or POSIX's signals, pipes or locks")
+
+
+@pytest.fixture(params=["threads", pytest.param("shm", marks=pytest.mark.posix)])
 def backend(request):
     return request.param
 

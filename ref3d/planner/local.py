@@ -6,6 +6,7 @@ a larger one, less those two          gives the bandwidth at which kernels pass 
 small and large all-reduces           give the latency and the bandwidth between ranks
 """
 
+import os
 import statistics
 from collections.abc import Callable
 from dataclasses import replace
@@ -37,6 +38,11 @@ MESSAGE = 2**18  # float32 values
 
 
 def measure(ranks: int, dtype: str) -> Hardware:
+    if not hasattr(os, "fork"):
+        raise UnavailableError(
+            "cannot time this machine's ranks, since with no fork they take turns; "
+            "describe it in a TOML file"
+        )
     if (memory := physical_memory()) is None:
         raise UnavailableError("cannot tell this machine's memory; describe it in a TOML file")
     at_once = min(check_world_size(ranks, "shm"), cores())

@@ -1,6 +1,8 @@
 """The bytes that a rank will hold, read off the placements before anything is allocated."""
 
+import ctypes
 import os
+import sys
 from collections import Counter
 from collections.abc import Mapping
 from dataclasses import dataclass
@@ -64,6 +66,9 @@ def check_fits(model: Model, optimizer: Optimizer) -> None:
 
 
 def physical_memory() -> int | None:
+    if sys.platform == "win32":
+        status = (ctypes.c_uint64 * 8)(64)  # a MEMORYSTATUSEX: its own size, and then the total
+        return status[1] if ctypes.windll.kernel32.GlobalMemoryStatusEx(status) else None
     if not hasattr(os, "sysconf"):
         return None
     return os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")

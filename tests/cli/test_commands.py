@@ -162,7 +162,7 @@ def test_a_schedule_file_can_be_drawn_and_trained_with(run, tmp_path):
     ],
 )
 def test_a_mistake_exits_2_with_one_line_before_any_rank_starts(run, command, message, monkeypatch):
-    monkeypatch.setattr("ref3d.backends.shm.processes.run", None)
+    monkeypatch.setattr("ref3d.backends.launch.run_job", None)
     code, out, err = run(command)
     assert (code, out, err.count("\n")) == (2, "", 1)
     assert message in err
@@ -183,6 +183,7 @@ def test_metrics_may_be_written_again_beside_a_model(run, tmp_path):
         assert len((tmp_path / "m.jsonl").read_text().splitlines()) == steps
 
 
+@pytest.mark.posix
 def test_a_host_process_that_dies_is_a_crash_and_not_the_users_mistake(run, monkeypatch):
     monkeypatch.setattr("sys.executable", shutil.which("false"))
     code, _, err = run(f"train a.txt {SMALL} --backend shm")

@@ -10,6 +10,7 @@ from ref3d.cli import main
 from ref3d.torch.script import check_pytorch
 
 
+@pytest.mark.posix
 @pytest.mark.parametrize(
     ("words", "said"),
     [

@@ -12,7 +12,7 @@ from pathlib import Path
 import pytest
 from support import eventually
 
-pytestmark = [pytest.mark.slow, pytest.mark.skipif(os.name != "posix", reason="sends signals")]
+pytestmark = [pytest.mark.slow, pytest.mark.posix]
 
 ENDLESS = "train a.txt --layers 1 --width 4 --seq-len 4 --dp 2 --steps 999999 --metrics m"
 

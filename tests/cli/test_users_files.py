@@ -37,6 +37,7 @@ def traced(run):
     return run
 
 
+@pytest.mark.posix
 def test_an_output_replaces_only_an_empty_file_or_one_of_its_own_kind(traced):
     Path("notes").write_text('{"step": "buy milk"}\n')
     Path("drawing").write_text('<svg xmlns="http://www.w3.org/2000/svg"></svg>')
@@ -138,10 +139,12 @@ def test_a_resume_drops_a_line_that_a_kill_tore(run):
     assert [json.loads(line)["step"] for line in Path("m").read_text().splitlines()] == [1, 2, 3]
 
 
+@pytest.mark.posix
 @pytest.mark.slow
 @pytest.mark.parametrize("kind", WRITERS)
 def test_a_full_disk_is_reported_and_leaves_no_half(traced, kind):
-    resource = pytest.importorskip("resource")
+    import resource
+
     writer = WRITERS[kind].replace("--steps 2", "--steps 20")
     traced(f"{writer} out")
     before = everything()
@@ -162,11 +165,13 @@ def test_a_full_disk_is_reported_and_leaves_no_half(traced, kind):
         assert everything() == before
 
 
+@pytest.mark.posix
 def test_metrics_can_go_down_a_pipe(run):
     lines = command(f"{TRAIN} --json --metrics /dev/stdout --backend shm").stdout.splitlines()
     assert [json.loads(line)["step"] for line in lines] == [1, 2, 2]
 
 
+@pytest.mark.posix
 def test_control_characters_reach_the_terminal_as_text(run):
     name = "a\x1b]0;title\x07\x9b\u202e.txt"
     os.rename("a.txt", name)
@@ -193,6 +198,7 @@ def test_generated_text_is_exact_in_a_pipe_and_safe_on_a_terminal(run, monkeypat
     assert run(generate)[1].startswith(r"\x1b[2J")
 
 
+@pytest.mark.posix
 @pytest.mark.slow
 @pytest.mark.parametrize("words", ["--help", "schedule --json", "backends", f"{TRAIN} --json"])
 @pytest.mark.parametrize("closed", ["by its reader", "from the start"])
@@ -210,6 +216,7 @@ def test_a_closed_standard_output_gives_no_traceback(run, words, closed):
     assert b"Error" not in result.stderr
 
 
+@pytest.mark.posix
 @pytest.mark.slow
 def test_standard_input_trains_as_the_file_does_and_is_not_ignored_in_silence(run):
     text = Path("a.txt").read_text()
@@ -295,6 +302,7 @@ for words in sys.argv[1:]:
 """
 
 
+@pytest.mark.posix
 @pytest.mark.skipif(sys.platform != "linux", reason="only Linux enforces a limit on memory")
 def test_an_absurd_size_is_refused_with_its_limit(run):
     """One process with 1 GB of memory runs them all, since a refusal is quicker than a start."""

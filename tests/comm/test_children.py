@@ -12,7 +12,7 @@ from support import eventually, is_running
 
 import ref3d
 
-pytestmark = pytest.mark.slow
+pytestmark = [pytest.mark.slow, pytest.mark.posix]
 LENGTHS = [0, 1, 5_000, 70_000, 1_000_000]
 
 

@@ -170,6 +170,7 @@ def test_the_timeout_ends_a_run_that_never_would(backend):
     assert threading.active_count() == before
 
 
+@pytest.mark.posix
 @pytest.mark.parametrize(
     ("death", "message"),
     [
@@ -201,8 +202,9 @@ def test_a_rank_that_dies_is_named_with_its_signal(death, message, tmp_path, cap
 @pytest.mark.slow
 @pytest.mark.parametrize(
     ("victim", "sent"),
-    [("caller", signal.SIGINT), ("caller", signal.SIGKILL), ("host", signal.SIGKILL)],
+    [("caller", "SIGINT"), ("caller", "SIGKILL"), ("host", "SIGKILL")],
 )
+@pytest.mark.posix
 def test_nothing_outlives_an_interrupted_or_killed_launch(victim, sent, tmp_path):
     script = """if True:
         import os, ref3d
@@ -222,13 +224,14 @@ def test_nothing_outlives_an_interrupted_or_killed_launch(victim, sent, tmp_path
                 shared = [line for line in maps if line.split()[1] == "rw-s"]
             assert shared
             assert all(line.rstrip().endswith("(deleted)") for line in shared)
-        os.kill(caller.pid if victim == "caller" else int(hosts[0]), sent)
+        os.kill(caller.pid if victim == "caller" else int(hosts[0]), signal.Signals[sent])
         errors = caller.communicate(timeout=20)[1]
     assert eventually(lambda: not any(map(is_running, [*ranks, hosts[0]])))
     assert not list(tmp_path.iterdir())
-    assert errors.count("Traceback") == ((victim, sent) != ("caller", signal.SIGKILL))
+    assert errors.count("Traceback") == ((victim, sent) != ("caller", "SIGKILL"))
 
 
+@pytest.mark.posix
 def test_ctrl_c_stops_ranks_that_are_threads():
     def program(comm):
         if comm.rank == 1:
@@ -250,6 +253,7 @@ def test_what_is_no_array_of_numbers_is_refused_with_advice(x, advice):
     assert advice in str(failure(RankError, lambda comm: comm.all_reduce(x), 2))
 
 
+@pytest.mark.posix
 def test_what_cannot_be_pickled_is_named():
     lock = threading.Lock()
     message = str(failure(TypeError, lambda comm: lock, 2))

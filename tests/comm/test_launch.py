@@ -21,12 +21,14 @@ def test_closures_and_arguments_reach_every_rank(backend):
     assert results == [(10, 3), (12, 3), (14, 3)]
 
 
+@pytest.mark.posix
 def test_shm_is_the_default_and_its_ranks_are_processes(monkeypatch):
     assert len({os.getpid(), *ref3d.launch(lambda comm: os.getpid(), 2)}) == 3
     monkeypatch.setenv("REF3D_BACKEND", "threads")
     assert ref3d.launch(lambda comm: os.getpid(), 2) == [os.getpid()] * 2
 
 
+@pytest.mark.posix
 def test_ranks_share_the_cores_between_their_blas_threads(monkeypatch):
     monkeypatch.delenv("OMP_NUM_THREADS")
     threads = ref3d.launch(lambda comm: os.environ["OPENBLAS_NUM_THREADS"], min(64, os.cpu_count()))
@@ -82,6 +84,7 @@ def test_log_records_reach_the_callers_handlers_labelled_and_at_its_levels(backe
     assert caplog.text.count("KeyError: 'key'") == 3
 
 
+@pytest.mark.posix
 def test_logs_travel_through_multiprocessing_logging():
     [handler] = ref3d.launch(lambda comm: type(logging.root.handlers[0]).__module__, 1)
     assert handler == "multiprocessing_logging"
@@ -99,6 +102,7 @@ def test_logging_can_also_be_set_up_inside_a_rank(backend):
     assert lines == ["INFO:root:[rank 0] hello", "INFO:root:[rank 1] hello"]
 
 
+@pytest.mark.posix
 def test_shm_needs_nothing_that_macos_lacks(tmp_path, monkeypatch, caplog, capfd):
     (tmp_path / "sitecustomize.py").write_text(
         textwrap.dedent("""
@@ -132,7 +136,7 @@ def test_shm_needs_nothing_that_macos_lacks(tmp_path, monkeypatch, caplog, capfd
 
 
 def test_with_no_fork_the_ranks_are_threads_and_a_warning_says_so(monkeypatch):
-    monkeypatch.delattr(os, "fork")
+    monkeypatch.delattr(os, "fork", raising=False)
     with pytest.warns(UserWarning, match="cannot fork"):
         assert ref3d.launch(lambda comm: os.getpid(), 2) == [os.getpid()] * 2
 
@@ -168,6 +172,7 @@ def test_every_rank_has_its_own_copy_of_the_callers_numpy_random_state(backend, 
     assert ref3d.launch(program, 3, backend=backend) == [np.random.randn(5).tolist()] * 3
 
 
+@pytest.mark.posix
 def test_what_belongs_to_one_backend_or_launch_says_so():
     with pytest.raises(Ref3dError, match="use backend='threads'"):
         ref3d.launch(lambda comm: breakpoint(), 1)
@@ -196,6 +201,7 @@ def test_waiting_ranks_use_no_cpu(backend, size):
     assert max(ref3d.launch(program, size, backend=backend)) < 0.05
 
 
+@pytest.mark.posix
 @pytest.mark.skipif(sys.platform != "linux", reason="reads /proc")
 def test_ranks_share_one_copy_of_a_read_only_argument():
     big = np.ones(200_000_000, np.uint8)
@@ -219,7 +225,7 @@ def test_ranks_share_one_copy_of_a_read_only_argument():
         (2, {"device": "tpu"}, "unknown device"),
         (2, {"args": np.ones(2)}, "must be a tuple"),
         (2, {"timeout": -1}, "at least 0"),
-        (2, {"order_seed": 1}, "only backend='threads'"),
+        pytest.param(2, {"order_seed": 1}, "only backend='threads'", marks=pytest.mark.posix),
     ],
 )
 def test_bad_arguments_are_refused_before_any_rank_starts(size, options, message):

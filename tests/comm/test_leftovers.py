@@ -15,7 +15,8 @@ from support import is_running
 
 import ref3d
 
-pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="only Linux adopts orphans")
+pytestmark = pytest.mark.posix
+on_linux = pytest.mark.skipif(sys.platform != "linux", reason="only Linux adopts orphans")
 
 # A shell that ignores SIGTERM, with a child of its own that does too.
 STUBBORN = ["sh", "-c", "trap '' TERM; sleep 60 & echo $$ $!; wait"]
@@ -36,6 +37,7 @@ ENDINGS = {
 
 @pytest.mark.slow
 @pytest.mark.parametrize("ending", ENDINGS)
+@on_linux
 def test_a_ranks_programs_end_with_the_launch_but_a_daemon_lives_on(ending, tmp_path):
     def program(comm):
         shell = subprocess.Popen(STUBBORN, stdout=subprocess.PIPE, text=True)
@@ -52,6 +54,7 @@ def test_a_ranks_programs_end_with_the_launch_but_a_daemon_lives_on(ending, tmp_
 
 
 @pytest.mark.slow
+@on_linux
 def test_a_rank_in_one_long_native_call_ends_with_a_killed_host(tmp_path):
     def program(comm):
         signal.signal(signal.SIGTERM, lambda *args: None)  # as in a run that would save first
@@ -65,6 +68,7 @@ def test_a_rank_in_one_long_native_call_ends_with_a_killed_host(tmp_path):
 
 
 @pytest.mark.slow
+@pytest.mark.skipif(not hasattr(os, "waitid"), reason="macOS has it from Python 3.13")
 def test_a_stopped_rank_is_named_once_and_may_go_on(monkeypatch):
     notices = []
 

@@ -13,6 +13,7 @@ from support import eventually, is_running
 import ref3d
 
 pytestmark = pytest.mark.slow
+pytest.importorskip("fcntl", reason="needs POSIX's signals")
 
 ENDING_SIGNALS = [signal.SIGTERM, signal.SIGHUP]
 PRELUDE = """

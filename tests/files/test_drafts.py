@@ -2,7 +2,6 @@
 
 import os
 import signal
-import sys
 from pathlib import Path
 
 import pytest
@@ -10,8 +9,6 @@ from support import python
 
 from ref3d.files import folders
 from ref3d.training.checkpoint import discard_drafts
-
-has_locks = pytest.mark.skipif(sys.platform == "win32", reason="needs flock")
 
 
 def test_an_empty_folder_stays_itself_and_its_key_file_comes_last(tmp_path, monkeypatch):
@@ -28,7 +25,7 @@ def test_an_empty_folder_stays_itself_and_its_key_file_comes_last(tmp_path, monk
     assert tmp_path.stat().st_ino == before
 
 
-@has_locks
+@pytest.mark.posix
 def test_a_live_draft_is_left_alone_and_so_is_what_only_looks_like_one(tmp_path):
     for name in ".step-1.partial", ".step-x.partial", ".notes.partial":
         (tmp_path / name).mkdir()
@@ -42,7 +39,7 @@ def test_a_live_draft_is_left_alone_and_so_is_what_only_looks_like_one(tmp_path)
     assert os.listdir(tmp_path / "step-2") == ["a"]
 
 
-@has_locks
+@pytest.mark.posix
 def test_sigterm_removes_the_draft_and_still_ends_the_program(tmp_path):
     script = """if True:
         import pathlib, signal

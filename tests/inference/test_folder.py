@@ -32,6 +32,7 @@ def test_an_index_of_the_wrong_form_is_refused(tmp_path, index):
         load_model(tmp_path)
 
 
+@pytest.mark.posix
 @pytest.mark.parametrize("file", ["config.json", GENERATION, "tokenizer.json", "model.safetensors"])
 def test_a_pipe_in_place_of_a_file_is_refused(tmp_path, file):
     (make(tmp_path) / file).unlink(missing_ok=True)

@@ -50,6 +50,7 @@ def online(tmp_path, snapshot, monkeypatch):
     return revisions
 
 
+@pytest.mark.posix
 def test_the_shards_that_the_index_names_are_fetched_from_one_commit(tmp_path, online, snapshot):
     remote = make(tmp_path / "remote")
     expected = logits(remote)
@@ -60,6 +61,7 @@ def test_the_shards_that_the_index_names_are_fetched_from_one_commit(tmp_path, o
     assert not (snapshot / "model-unlisted.safetensors").exists()
 
 
+@pytest.mark.posix
 def test_a_shard_outside_the_folder_is_never_asked_for(tmp_path, online):
     shard(make(tmp_path / "remote"), SHARDS)
     write(tmp_path / "remote" / INDEX, {"weight_map": {"a": "../b"}})

@@ -119,6 +119,7 @@ def test_a_small_batch_makes_fewer_microbatches():
     assert recipe(LLAMA, layout, 8).parallelism.num_pp_microbatches == 4
 
 
+@pytest.mark.posix
 def test_bash_reads_the_flags_and_the_environment():
     text = emitted("megatron", LLAMA, Layout(tp=2, pp=2, stage_layers=[5, 3]))
     script = text + 'printf "%s\\n" "$CUDA_DEVICE_MAX_CONNECTIONS" "${PLAN[@]}"'

@@ -272,6 +272,7 @@ def test_bad_input_names_its_fix(options, message):
 
 
 @pytest.mark.slow
+@pytest.mark.posix
 def test_this_machine_is_measured():
     ranking = plan(GPTConfig(), gpus=2, batch_size=16, hardware="local")
     assert isinstance(ranking.hardware, Hardware) and ranking.hardware.device == "cpu"

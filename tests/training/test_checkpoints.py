@@ -233,6 +233,7 @@ def test_a_full_disk_leaves_the_previous_checkpoint_whole(train, monkeypatch):
     assert train("--resume run --out run")[0] == 0
 
 
+@pytest.mark.posix
 @pytest.mark.parametrize("moment", ["saving._seal", "saving.write_manifest", "folders.commit"])
 def test_a_run_that_is_killed_while_saving_resumes_as_the_unbroken_one(train, moment):
     flags = f"a.txt {SMALL} --steps 3 --tp 2 --save-every 1"
@@ -261,19 +262,21 @@ def test_a_run_that_is_killed_while_saving_resumes_as_the_unbroken_one(train, mo
 
 @pytest.mark.slow
 @pytest.mark.parametrize(
-    ("number", "send", "backend", "reader_dies"),
+    ("sent", "how", "backend", "reader_dies"),
     [
-        (signal.SIGINT, os.killpg, "shm", False),  # as a terminal does
-        (signal.SIGINT, os.killpg, "shm", True),
-        (signal.SIGTERM, os.killpg, "shm", False),  # as a scheduler does
-        (signal.SIGTERM, os.kill, "shm", False),  # as a container does
-        (signal.SIGTERM, os.kill, "threads", False),
-        (signal.SIGHUP, os.killpg, "shm", True),
+        ("SIGINT", "killpg", "shm", False),  # as a terminal does
+        ("SIGINT", "killpg", "shm", True),
+        ("SIGTERM", "killpg", "shm", False),  # as a scheduler does
+        ("SIGTERM", "kill", "shm", False),  # as a container does
+        ("SIGTERM", "kill", "threads", False),
+        ("SIGHUP", "killpg", "shm", True),
     ],
 )
+@pytest.mark.posix
 def test_a_request_to_stop_saves_first_and_a_live_run_keeps_its_folder(
-    train, number, send, backend, reader_dies
+    train, sent, how, backend, reader_dies
 ):
+    number, send = signal.Signals[sent], getattr(os, how)
     flags = f"a.txt {SMALL} --steps 999999 --dp 2 --out run"
     command = [sys.executable, "-m", "ref3d", "train", *flags.split(), "--metrics", "run/m"]
     with subprocess.Popen(

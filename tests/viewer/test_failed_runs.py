@@ -83,6 +83,7 @@ def test_an_exception_shows_the_users_line(failed, backend):
     assert page.line(findings[1]) == "ref3d.Mesh(comm, tp=5)"
 
 
+@pytest.mark.posix
 def test_a_killed_rank_keeps_what_it_had_done(failed):
     def program(comm):
         comm.all_reduce(np.array([comm.rank + 5]))
@@ -106,6 +107,7 @@ def test_a_timeout_shows_who_was_still_running(failed):
     assert findings[1]["text"] == "is still running"
 
 
+@pytest.mark.posix
 def test_ctrl_c_leaves_a_trace_too(failed):
     def program(comm):
         comm.barrier()
