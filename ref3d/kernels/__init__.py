@@ -5,8 +5,8 @@ has a function of the same name, that runs in its place, on arrays of that devic
 holds each twin to its definition, and REF3D_KERNELS=plain turns all twins off.
 
 A definition, or a twin in `cpu`, takes floats of 32 bits or more. A twin in `cuda` also takes
-16-bit floats as they are stored, and gives such. For arguments that it has no kernel for, it
-returns NotImplemented, and the definition runs after all.
+16-bit floats as they are stored, and gives such, but for a sum over tokens. For arguments that it
+has no kernel for, it returns NotImplemented, and the definition runs after all.
 """
 
 import functools

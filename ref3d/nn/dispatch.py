@@ -20,7 +20,7 @@ from typing import Any
 
 import numpy as np
 
-from ref3d.arrays import Array, common_dtype, namespace
+from ref3d.arrays import Array, common_dtype, namespace, wide_dtype
 from ref3d.comm.communicator import Communicator
 from ref3d.kernels import replaceable
 from ref3d.sharding.drawing import SMALL
@@ -154,7 +154,7 @@ def _(g: Array, weight: Array, spans: list[slice]) -> Array:
 
 @grouped_linear.gradient("weight")
 def _(g: Array, x: Array, spans: list[slice]) -> Array:
-    grad = namespace(g).empty((len(spans), g.shape[1], x.shape[1]), g.dtype)
+    grad = namespace(g).empty((len(spans), g.shape[1], x.shape[1]), wide_dtype(g.dtype))
     for expert, rows in enumerate(spans):
         product_into(grad[expert], g[rows].T, x[rows])  # zeros, if no token has chosen it
     return grad

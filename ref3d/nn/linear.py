@@ -53,6 +53,12 @@ def linear_forward(x: Array, weight: Array, bias: Array | None) -> Array:
     return y
 
 
+@replaceable
+def wide_product(a: Array, b: Array) -> Array:
+    """The same for a weight's gradient, which is a sum over tokens, and stays in 32 bits."""
+    return a @ b
+
+
 @takes_16_bits
 @Op
 def linear(x: Array, weight: Array, bias: Array, *, in_dims: int, out_dims: int) -> Array:
@@ -71,7 +77,7 @@ def _(g: Array, weight: Array, out_dims: int) -> Array:
 
 @linear.gradient("weight")
 def _(g: Array, x: Array, in_dims: int, out_dims: int) -> Array:
-    grad = product(as_matrix(g, -out_dims).T, as_matrix(x, -in_dims))  # [out in]
+    grad = wide_product(as_matrix(g, -out_dims).T, as_matrix(x, -in_dims))  # [out in]
     return grad.reshape(g.shape[-out_dims:] + x.shape[-in_dims:])
 
 

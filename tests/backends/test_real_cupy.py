@@ -91,6 +91,7 @@ def test_every_parameter_has_its_real_name_and_place(offered):
 def test_every_name_in_our_source_is_one_that_was_checked(offered):
     # The CUDA kernels never run on the stand-in, so they may use more than it has.
     paths = set((ROOT / "ref3d").rglob("*.py")) - set((ROOT / "ref3d/kernels/cuda").iterdir())
+    paths -= set((ROOT / "ref3d/torch").iterdir())  # whose `cuda` is PyTorch's
     source = "".join(path.read_text() for path in paths)
     uses = {
         "cupy": r"\b(?:xp|namespace\(\w+\))\.(?!cuda\b|__)(\w+)",

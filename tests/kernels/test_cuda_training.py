@@ -89,3 +89,13 @@ def test_two_runs_give_the_same_bits(gpus):
     config = replace(GPT2, dtype="float32", vocab=3, seq_len=512, layers=1, document_end=0)
     first, second = (run(config, Layout(), **where(gpus, 1)) for _ in range(2))
     np.testing.assert_equal(first, second)
+
+
+@pytest.mark.parametrize("config", [GPT2, MIXTURE])
+def test_micro_batches_do_not_change_how_gradients_are_rounded(gpus, config):
+    """Each token's activations are the same in both runs, so only the sums over tokens differ."""
+    config = replace(config, dtype="float16")
+    whole, in_parts = (run(config, Layout(microbatches=n), **where(gpus, 1))[1] for n in (1, 4))
+    for name, gradient in whole.items():
+        error = np.linalg.norm(in_parts[name] - gradient) / np.linalg.norm(gradient)
+        assert error < 2**-11 / 10, name

@@ -169,7 +169,7 @@ def test_sums(agree):
     agree(program)
 
 
-@covers("product", "product_into", "linear_forward")
+@covers("product", "wide_product", "product_into", "linear_forward")
 @pytest.mark.parametrize("dtype", ["bfloat16", "float16"], indirect=True)
 def test_matmuls(agree):
     def program(kernels, inputs):
@@ -184,15 +184,17 @@ def test_matmuls(agree):
             for a in inputs.in_every_layout(rows, inner):
                 for b in inputs.in_every_layout(inner, columns):
                     yield kernels.product(a, b)
+                    yield kernels.wide_product(a, b)
                     yield kernels.linear_forward(a, b.T, None)
             yield kernels.product(a[::-1], b[:, ::-1])
             yield kernels.product(
                 inputs.normal(2, 1, rows, inner), inputs.normal(3, columns, inner).mT
             )
             yield kernels.product(inputs.normal(2, rows, inner), b)
-            out = inputs.normal(rows, columns)
-            kernels.product_into(out, a, b)
-            yield out
+            for stored in inputs.dtype, inputs.wide:
+                out = inputs.normal(rows, columns, dtype=stored)
+                kernels.product_into(out, a, b)
+                yield out
 
     def with_bias(kernels, inputs):
         for rows, width in SHAPES:

@@ -22,6 +22,7 @@ from ref3d.kernels.cuda.loss import shifted_exponentials as shifted_exponentials
 from ref3d.kernels.cuda.matmul import linear_forward as linear_forward
 from ref3d.kernels.cuda.matmul import product as product
 from ref3d.kernels.cuda.matmul import product_into as product_into
+from ref3d.kernels.cuda.matmul import wide_product as wide_product
 from ref3d.kernels.cuda.norm import layer_norm_backward as layer_norm_backward
 from ref3d.kernels.cuda.norm import layer_norm_forward as layer_norm_forward
 from ref3d.kernels.cuda.norm import rms_norm_backward as rms_norm_backward

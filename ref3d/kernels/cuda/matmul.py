@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from ref3d.arrays import Array, is_float, is_half, namespace, widen
+from ref3d.arrays import Array, is_float, is_half, namespace, wide_dtype, widen
 from ref3d.errors import UsageError
 from ref3d.kernels.cuda.kernel import INT32_MAX, dense, empty_padded
 from ref3d.kernels.cuda.sums import add_into
@@ -21,13 +21,21 @@ FULL_PRECISION_SUMS = 16
 
 
 def product(a: Array, b: Array) -> Array:
+    return _product(a, b, a.dtype)
+
+
+def wide_product(a: Array, b: Array) -> Array:
+    return _product(a, b, wide_dtype(a.dtype))
+
+
+def _product(a: Array, b: Array, dtype: np.dtype) -> Array:
     if a.dtype != b.dtype or not is_half(a.dtype):
         return NotImplemented  # CuPy's is as good, and uses TF32 only if it is asked to
     xp = namespace(a)
     if a.ndim == b.ndim == 2:
-        return multiply(a, b, xp.empty((a.shape[0], b.shape[1]), a.dtype))
+        return multiply(a, b, xp.empty((a.shape[0], b.shape[1]), dtype))
     batch = np.broadcast_shapes(a.shape[:-2], b.shape[:-2])
-    out = xp.empty((*batch, a.shape[-2], b.shape[-1]), a.dtype)
+    out = xp.empty((*batch, a.shape[-2], b.shape[-1]), dtype)
     stacks = [
         xp.broadcast_to(x, batch + x.shape[-2:]).reshape(math.prod(batch), *x.shape[-2:])
         for x in (a, b, out)
@@ -37,7 +45,8 @@ def product(a: Array, b: Array) -> Array:
 
 
 def product_into(out: Array, a: Array, b: Array) -> None:
-    if out.dtype == a.dtype == b.dtype and is_float(a.dtype) and out.flags.c_contiguous:
+    suits = out.dtype in (a.dtype, wide_dtype(a.dtype)) and out.flags.c_contiguous
+    if suits and a.dtype == b.dtype and is_float(a.dtype):
         multiply(a, b, out)
     else:
         out[...] = widen(a) @ widen(b)

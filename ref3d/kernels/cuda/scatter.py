@@ -52,13 +52,13 @@ _sum_runs = PerElement(
 def scatter_add(values: Array, rows: Array, wanted: Array | None, length: int) -> Array:
     xp = namespace(values)
     tokens, width = values.shape
-    out = xp.zeros((length, width), values.dtype)
+    out = xp.zeros((length, width), wide_dtype(values.dtype))
     if values.size == 0 or length == 0:
         return out
     if wanted is not None:
         rows = xp.where(wanted, rows, length)  # the others come after the last row
     order = xp.argsort(rows, kind="stable")
-    sums = xp.empty(values.shape, wide_dtype(values.dtype))
+    sums = xp.empty(values.shape, out.dtype)
     runs = tokens, width, int(length), rows[order]
     _sum_pieces(values.size, *runs, order, dense(values), sums, run=width, PIECE=PIECE)
     _sum_runs(values.size, *runs, sums, out, run=width, PIECE=PIECE)

@@ -1,4 +1,7 @@
-"""Adding a bias or a residual, and the sums over tokens that are a bias's and a gain's gradient."""
+"""Adding a bias or a residual, and the sums over tokens that are a bias's and a gain's gradient.
+
+Those sums are never rounded to 16 bits, or the number of tokens would decide whether they overflow.
+"""
 
 import numpy as np
 
@@ -80,7 +83,7 @@ def column_dots(a: Array, b: Array) -> Array:
 def _sum_rows(a: Array, b: Array | None, dtype: np.dtype) -> Array:
     rows, width = a.shape
     bands = max(1, ceil_div(rows, BAND))
-    out = namespace(a).empty((bands, width), dtype if bands == 1 else wide_dtype(dtype))
+    out = namespace(a).empty((bands, width), wide_dtype(dtype))
     vector = vector_length((a, b), width)
     blocks = bands * ceil_div(width, ACROSS * vector)
     sizes = {"V": vector, "ACROSS": ACROSS, "DOWN": DOWN, "BAND": BAND}

@@ -1,0 +1,99 @@
+"""Which calls cuDNN gets. That its numbers are right is a part of `test_cuda_twins.py`."""
+
+import importlib
+import itertools
+import types
+
+import numpy as np
+import pytest
+
+from ref3d.arrays import as_dtype
+from ref3d.backends.cuda import gpu_problem
+from ref3d.kernels import cuda
+from ref3d.kernels.cuda import fused_attention as fused
+from ref3d.nn.heads import split_qkv
+from ref3d.nn.masks import CausalMask
+
+choice = importlib.import_module("ref3d.kernels.cuda.attention")
+
+
+def test_a_band_shows_the_keys_that_its_mask_shows(monkeypatch):
+    monkeypatch.setattr(fused, "library", types.SimpleNamespace)
+    kinds = set()
+    for queries, keys, offset, window in itertools.product(
+        [64, 70], [64, 70, 100], [-6, 0, 6, 30, 36, 62, 63, 99], [None, 1, 63, 64, 69, 70, 162, 163]
+    ):
+        q, k = (np.zeros((1, 1, 1, length, 8), np.float16) for length in (queries, keys))
+        mask = CausalMask(offset, window)
+        if band := fused.band_of(q, k, mask):
+            diagonal = np.arange(queries)[:, None] + (keys - queries) * band.ends_aligned
+            behind = diagonal - np.arange(keys)
+            shown = ((behind >= 0) | (not band.is_causal)) & (behind < (band.window or np.inf))
+            np.testing.assert_array_equal(shown, mask.visible(q, k))
+            assert shown.any(1).all()  # cuDNN has no answer for a query that sees nothing
+            kinds.add((band.is_causal, band.ends_aligned, bool(band.window)))
+    assert len(kinds) == 5
+
+
+@pytest.mark.parametrize(("heads", "group"), [(3, 1), (1, 4), (2, 3)])
+def test_a_layout_leads_to_the_arrays_own_elements(heads, group):
+    qkv = np.arange(2 * 5 * heads * (group + 2) * 8, dtype=np.uint16)
+    q, k, _ = split_qkv(qkv.reshape(2, 5, heads, group + 2, 8))
+    assert (fused._layout(q.shape, q.strides) is None) == (heads > 1 and group > 1)
+    assert fused._layout(k[..., :4].shape, (*k.strides[:-1], 4)) is None
+    for x in q, k, q.copy():
+        if layout := fused._layout(x.shape, x.strides):
+            seen = np.lib.stride_tricks.as_strided(x, layout.shape, 2 * np.array(layout.strides))
+            np.testing.assert_array_equal(seen, x.reshape(layout.shape))
+
+
+@pytest.fixture
+def qkv():
+    if why := gpu_problem() or (fused.library() is None and "cuDNN is not installed"):
+        pytest.skip(why)
+    import cupy
+
+    try:
+        fused.library().create_handle()
+    except RuntimeError as error:
+        pytest.skip(str(error))
+    choice._can_be_trusted.cache_clear()
+    values = np.random.default_rng(0).normal(size=(2, 1024, 2, 4, 64))
+    yield cupy.asarray(values.astype(as_dtype("bfloat16")))
+    choice._can_be_trusted.cache_clear()
+
+
+def forward_and_backward(qkv, mask):
+    """The output, the gradient, and the bytes that were kept in between."""
+    q, k, v = split_qkv(qkv)
+    kept = []
+    out, _ = cuda.attention(q, k, v, mask, None, kept)
+    grad = qkv.copy()
+    cuda.attention_backward(out, q, k, v, mask, None, kept, split_qkv(grad))
+    return out.get(), grad.get(), sum(x.nbytes for own in kept for x in own)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("window", [None, 300])
+def test_it_keeps_no_probabilities_and_gives_the_same_bits_each_time(qkv, window):
+    out, grad, kept_bytes = forward_and_backward(qkv, CausalMask(0, window))
+    assert kept_bytes == out.nbytes + 4 * out[..., 0].size
+    for _ in range(5):
+        assert forward_and_backward(qkv, CausalMask(0, window))[1].tobytes() == grad.tobytes()
+
+
+@pytest.mark.gpu
+def test_a_kernel_whose_window_is_one_token_off_is_not_used(qkv, monkeypatch):
+    options = fused._options
+    mask = CausalMask(0, 7)
+    with monkeypatch.context() as patch:
+        patch.setattr(fused, "library", lambda: None)
+        chunked = forward_and_backward(qkv, mask)
+
+    def too_wide(band, layout):
+        return options(band._replace(window=band.window + 1), layout)
+
+    monkeypatch.setattr(fused, "_options", too_wide)
+    monkeypatch.setattr(fused, "_built", fused._built.__wrapped__)
+    with pytest.warns(UserWarning, match="gives wrong results"):
+        np.testing.assert_equal(forward_and_backward(qkv, mask), chunked)
