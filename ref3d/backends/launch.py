@@ -11,6 +11,7 @@ from ref3d.backends.job import UNPACKING, Job
 from ref3d.comm.transport import T
 from ref3d.errors import Ref3dError, UsageError, UsageTypeError, check_number, whole_number
 from ref3d.files.reading import PathLike
+from ref3d.files.termination import unwinding
 from ref3d.files.writing import check_output, is_stream, scratch_folder
 from ref3d.trace import failure, file, journal
 
@@ -65,7 +66,8 @@ def _run_traced(job: Job, path: PathLike) -> list[Any]:
     if writes and not is_stream(path):
         file.write(path, [""] * job.world_size, failure.UNFINISHED)
 
-    with scratch_folder("trace") as folder:
+    # SIGTERM ends a process only once the trace is written, and every folder is gone.
+    with unwinding(), registry.failing_together(job.backend), scratch_folder("trace") as folder:
         try:
             results, journals = zip(*registry.load(job.backend).run(replace(job, journals=folder)))
         except (Exception, KeyboardInterrupt) as error:

@@ -187,6 +187,17 @@ def _raise_in_all(own: Ref3dError | None) -> None:
             raise error
 
 
+@contextlib.contextmanager
+def failing_together() -> Iterator[None]:
+    """After a failed run, wait here for all: mpiexec may kill the rest as soon as one has ended."""
+    try:
+        yield
+    except Ref3dError as error:
+        if error in _raised_by_all:
+            _world().Barrier()
+        raise
+
+
 def all_have(value: object) -> bool:
     """Whether every process has this same value. All must call this, inside `in_unison`."""
     _raise_in_all(None)  # where a process that has failed on its way here is waiting

@@ -1,5 +1,6 @@
 """The backends: the four built in, and any that other packages add as entry points."""
 
+import contextlib
 import os
 import warnings
 from collections.abc import Callable
@@ -41,6 +42,11 @@ def uses_mpi(backend: str) -> bool:
 def writes_files(backend: str) -> bool:
     """Under mpiexec every process runs the program, and the first writes for all."""
     return not uses_mpi(backend) or _module("mpi").is_first()
+
+
+def failing_together(backend: str) -> contextlib.AbstractContextManager[None]:
+    """No process leaves this block with the run's error while another is still in it."""
+    return _module("mpi").failing_together() if uses_mpi(backend) else contextlib.nullcontext()
 
 
 def _nccl_problem(world_size: int) -> str | None:

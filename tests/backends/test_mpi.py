@@ -107,6 +107,23 @@ def test_nccl_starts_under_mpiexec_with_a_gpu_per_local_rank(standin):
     assert result.stdout == "[0, 1, 2, 3]" * 4, result.stderr
 
 
+def test_sigterm_to_every_process_leaves_the_trace_and_no_folder(tmp_path):
+    (tmp_path / "scratch").mkdir()
+    script(2, f"""
+        import signal, tempfile
+        os.chdir({str(tmp_path)!r})
+        tempfile.tempdir = "scratch"
+        def program(comm):
+            for _ in range(2000):
+                comm.barrier()
+            signal.raise_signal(signal.SIGTERM)
+        ref3d.launch(program, 2, backend="mpi", trace="t.json")
+    """)  # fmt: skip
+    trace = json.loads((tmp_path / "t.json").read_text())
+    assert trace["otherData"]["failure"]["summary"] == "The run was stopped by SIGTERM."
+    assert len(trace["traceEvents"]) > 3000 and not os.listdir(tmp_path / "scratch")
+
+
 def test_a_failed_run_leaves_the_trace_of_every_rank(tmp_path):
     script(2, f"""
         def program(comm):
