@@ -12,6 +12,8 @@ from typing import Any, TypeAlias
 
 import numpy as np
 
+from ref3d.errors import Ref3dError, UsageError, UsageTypeError
+
 Array: TypeAlias = Any
 Shape: TypeAlias = tuple[int, ...]
 
@@ -21,9 +23,24 @@ def namespace(x: Array) -> Any:
     # The class is asked, since an array would put the whole interface together for the asking.
     if isinstance(x, np.ndarray) or not hasattr(type(x), "__cuda_array_interface__"):
         return getattr(type(x), "library", np)  # the planner's arrays name their own
-    # Whoever made `x` has imported its library, so ref3d runs without CuPy installed.
-    library = type(x).__module__.partition(".")[0]
-    return sys.modules[library]
+    # Whoever made `x` has imported its library, so ref3d runs without CuPy installed. PyTorch's
+    # and JAX's arrays have that interface too, but to ref3d they are things for NumPy to convert.
+    is_cupys = type(x).__module__.partition(".")[0] == "cupy"
+    return sys.modules["cupy"] if is_cupys else np
+
+
+def as_array(x: Any, why: str) -> Array:
+    """What a user has given, as an array. `why` is the error's reason for needing one."""
+    if type(x).__name__ == "MaskedArray":
+        raise UsageTypeError(f"{why}, which has no mask; pass x.filled(value)")
+    try:
+        return namespace(x).asarray(x)
+    except Ref3dError:
+        raise
+    except ValueError as error:
+        raise UsageError(f"{why}, and this is none: {error}") from None
+    except (TypeError, RuntimeError) as error:  # as from PyTorch, for a tensor with a gradient
+        raise UsageTypeError(f"{why}, and this {type(x).__name__} gives none: {error}") from None
 
 
 def to_host(x: Array) -> np.ndarray:
@@ -51,6 +68,12 @@ def is_half(dtype: np.dtype) -> bool:
 
 def is_float(dtype: np.dtype) -> bool:
     return dtype.kind == "f" or is_half(dtype)  # to NumPy, bfloat16 is not of the kind "f"
+
+
+def is_number(dtype: np.dtype) -> bool:
+    """NumPy's own numbers, and bfloat16. 8-bit floats cannot hold a sum: 8 + 1 may be 8."""
+    is_numpys = dtype.isbuiltin != 2
+    return dtype.kind in "biufc" if is_numpys else is_half(dtype)
 
 
 def wide_dtype(dtype: np.dtype) -> np.dtype:

@@ -5,6 +5,7 @@ on both alike. What it chooses depends on shapes alone.
 """
 
 import math
+import operator
 import random
 
 import numpy as np
@@ -512,18 +513,16 @@ def _(r, x, f):
     start, stop = sorted(r.randint(0, x.shape[dim]) for _ in range(2))
     if hasattr(x, "narrow"):
         return x.narrow(axis=dim, start=start, length=stop - start)
-    return x.take(range(start, stop), dim)
+    return x[*(slice(None),) * (dim % x.ndim), start:stop]
 
 
-@step("x[index]")
-def _(r, x, f):
+def any_index(r, x):
     """Any mixture of integers, slices, None, ..., and arrays that broadcast with one another."""
-    x = filled(r, x)
     first = r.randrange(x.ndim)
     if r.random() < 0.3:
         mask = r.mask(x.shape[first : r.randint(first + 1, x.ndim)])
         after = [0] * (first + mask.ndim < x.ndim and r.flip())
-        return x[*(r.choice([slice(None), 0]) for _ in range(first)), mask, *after]
+        return *(r.choice([slice(None), 0]) for _ in range(first)), mask, *after
     shape = r.choice([r.shape(), (x.shape[first],), (x.shape[first], 2)])
     items = []
     for n in x.shape:
@@ -540,7 +539,54 @@ def _(r, x, f):
     items[start:stop] = r.choice(
         [items[start:stop], [...], [None, ...], [None, *items[start:stop]]]
     )
-    return x[*items]
+    return tuple(items)
+
+
+@step("x[index]")
+def _(r, x, f):
+    x = filled(r, x)
+    return x[any_index(r, x)]
+
+
+# Changes in place. Each works on a copy, since a program's inputs are used again.
+
+
+def any_slices(r, x):
+    choices = [slice(None), slice(1, None), slice(None, None, 2), slice(None, None, -1)]
+    return tuple(r.choice([*choices, r.randrange(n)]) for n in x.shape[: r.randint(1, x.ndim)])
+
+
+def any_alias(r, x):
+    """Another name for `x`, or for some of its elements."""
+    aliases = [lambda: x, lambda: x.T, lambda: np.flip(x), lambda: x[*any_slices(r, x), ...]]
+    return r.choice(aliases)()
+
+
+@step("x+=y")
+def _(r, x, f):
+    y = np.copy(filled(r, x) * 1.0)
+    before = y * y  # its gradient needs the old values
+    alias = any_alias(r, y)
+    change = r.choice([operator.iadd, operator.isub, operator.imul])
+    change(alias, r.choice([r.broadcastable, lambda _: 0.3, np.flip])(alias))
+    del alias
+    y[any_index(r, y)] /= 4
+    for row in y:
+        row **= 2
+    return before + y
+
+
+@step("x[index]=y")
+def _(r, x, f):
+    y = np.copy(filled(r, x))
+    before = np.sin(y * 1.0) + y * (y * 1.0)
+    alias = filled(r, any_alias(r, y))
+    index = r.choice([any_index, any_slices])(r, alias)
+    part = np.copy(alias[index])
+    alias[index] = r.choice([r.broadcastable, lambda part: r.other(part.shape), lambda _: 1])(part)
+    del alias
+    y[1:] = y[:-1]
+    return before + y
 
 
 assert STEPS.keys() == FUNCTIONS.keys(), STEPS.keys() ^ FUNCTIONS.keys()

@@ -7,7 +7,7 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from ref3d.arrays import Array, is_half, namespace
+from ref3d.arrays import Array, as_array, is_number
 from ref3d.comm.direct import REDUCTIONS
 from ref3d.comm.operations import cut
 from ref3d.errors import UsageError, UsageTypeError, check_choice, whole_number
@@ -16,10 +16,7 @@ from ref3d.sharding.placements import even_sizes, positive_dim
 
 def array(x: Array) -> Array:
     """An array whose bytes mean the same in another process."""
-    try:
-        converted = namespace(x).asarray(x)
-    except ValueError as error:
-        raise UsageError(f"ranks exchange arrays, and this is none: {error}") from None
+    converted = x if type(x) is np.ndarray else as_array(x, "what ranks exchange is an array")
     if converted.dtype.hasobject:
         if isinstance(x, dict):
             raise UsageTypeError(
@@ -33,13 +30,15 @@ def array(x: Array) -> Array:
 
 
 def reducible(x: Array, op: str) -> Array:
-    if type(x) is np.ndarray and x.dtype.kind == "f" and op == "sum":  # nearly every call
-        return x
+    if type(x) is np.ndarray and x.dtype.kind == "f" and x.itemsize > 1 and op == "sum":
+        return x  # nearly every call
     check_choice("op", op, REDUCTIONS)
     x = array(x)
-    is_number = x.dtype.kind in "biufc" or is_half(x.dtype)  # NumPy has no kind for bfloat16
-    if not is_number:
-        raise UsageTypeError(f"cannot take the {op} of {x.dtype} values; reduce numbers instead")
+    if not is_number(x.dtype):
+        raise UsageTypeError(
+            f"cannot take the {op} of {x.dtype} values; "
+            "reduce numbers of NumPy's own dtypes instead, or bfloat16"
+        )
     return x
 
 

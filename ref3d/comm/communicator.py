@@ -284,6 +284,12 @@ class Communicator:
         link = self._link(Call(name, self.name, call_site(), options, on_device=False, own=own))
         return self._start(link, link.agree()).wait().owns
 
+    def compare(self, name: str, own: Any, advice: str = "") -> list[Any]:
+        """`share`, for ref3d's own checks. They are no calls of the program's, and not counted."""
+        call = Call(name, self.name, call_site(), (), on_device=False, own=own, advice=advice)
+        link = Link(self.endpoint, self.members, self.rank, self._next_tag(COLLECTIVES), call)
+        return self.endpoint.start(call, link.tag, link.agree(), (None, None)).wait().owns
+
     def isend_with_note(self, x: Array, dst: int, note: Any) -> Handle[None]:
         """`isend`, with any small value that can be pickled in its header."""
         x = arguments.array(x)

@@ -24,7 +24,8 @@ from ref3d.nn.cache import KVCache
 from ref3d.pipeline.assignment import assign_to_stages
 from ref3d.sharding.geometry import PIPELINE_AXIS
 from ref3d.tensor import Mesh, ParallelTensor
-from ref3d.tensor.autograd import no_grad
+from ref3d.tensor.agreement import checking
+from ref3d.tensor.autograd import no_grad, setting
 from ref3d.training import Layout
 from ref3d.training.layout import BATCH_AXES, MODEL_AXES
 
@@ -107,7 +108,8 @@ def decode(comm: Communicator, request: Request) -> dict[int, tuple[list[int], f
         ]
         sends.extend(pp.isend(np.array(group.chosen), stage) for stage in range(last))
 
-    with no_grad():
+    # The ranks of a stage hold equal ids and activations, so they need not compare them.
+    with no_grad(), setting(checking, False):
         while groups:
             if (group := groups.popleft()).in_flight:
                 collect(group)

@@ -32,6 +32,7 @@ class Parameter(ParallelTensor):
     matrices: str | None
     source: Callable[[], Array]  # makes `local` when it is missing
     is_parameter = True
+    __hash__ = object.__hash__  # a weight is a thing and not a value, so it may be a dict's key
 
     def __init__(self, tensor: ParallelTensor, *, requires_grad: bool = True) -> None:
         if not isinstance(tensor, ParallelTensor):

@@ -14,11 +14,13 @@ Start with matmul.py, whose rule is all of tensor parallelism.
     lookup.py       x[ids] and x[mask]: the places depend on a tensor
     scatter.py      the sum over rows that repeat, which is the gradient of both
     indexing.py     x[index], which is any mixture of those two and of slices
+    assigning.py    x += y and x[index] = y
     making.py       zeros_like and its kin
 """
 
 from ref3d.ops import (  # noqa: F401
     along,
+    assigning,
     choosing,
     einsum,
     elementwise,

@@ -5,6 +5,7 @@ That is what makes `sqrt(relu(x))` safe where x is negative.
 """
 
 from functools import partial
+from numbers import Real
 from typing import Any
 
 import numpy as np
@@ -13,7 +14,7 @@ from ref3d.arrays import Array, is_float, namespace
 from ref3d.errors import UsageError, UsageTypeError, whole_number
 from ref3d.ops.elementwise import SENDS, elementwise, passing
 from ref3d.ops.lookup import nonzero
-from ref3d.ops.operands import as_tensor_beside, as_tensors
+from ref3d.ops.operands import as_tensor_beside
 from ref3d.ops.views import broadcast_to
 from ref3d.sharding.rules import Rule
 from ref3d.tensor import ParallelTensor
@@ -59,7 +60,8 @@ def where(condition: Any, x: Any = None, y: Any = None) -> Any:
         return nonzero(condition)
     if x is None or y is None:
         raise UsageError("np.where takes a condition alone, or with both of the values to choose")
-    return _where(as_tensor_beside(condition, x, y).astype(bool, copy=False), x, y)
+    chosen = _where(as_tensor_beside(condition, x, y).astype(bool, copy=False), x, y)
+    return chosen.with_kind(array=True)
 
 
 @partial(Op, name="clip", rule=Rule("..., ..., ... -> ..."))
@@ -88,6 +90,8 @@ def _(g: Array, x: Array, lower: Array, out: Array) -> Array:
 def clip(
     a: Any, a_min: Any = None, a_max: Any = None, *, min: Any = None, max: Any = None
 ) -> ParallelTensor:
+    if (a_min is not None or a_max is not None) and (min is not None or max is not None):
+        raise UsageError("clip takes its bounds as a_min and a_max, or as min and max, not both")
     lower = a_min if min is None else min
     upper = a_max if max is None else max
     a = as_tensor_beside(a, lower, upper)
@@ -97,42 +101,48 @@ def clip(
     return _clip(a, lower, upper)
 
 
-@custom_op("... -> ...")
-def nan_to_num(x: Array, *, nan: float, posinf: float, neginf: float) -> Array:
+@partial(Op, rule=Rule("..., ..., ..., ... -> ..."))
+def nan_to_num(x: Array, nan: Array, posinf: Array, neginf: Array) -> Array:
     xp = namespace(x)
     replacement = xp.where(x != x, nan, xp.where(x > 0, posinf, neginf))
     return xp.where(xp.isfinite(x), x, replacement.astype(x.dtype))
 
 
-@nan_to_num.gradient("x")
-def _(g: Array, x: Array) -> Array:
-    return passing(g, namespace(x).isfinite(x))
+nan_to_num.gradient("x")(lambda g, x: passing(g, namespace(x).isfinite(x)))
+nan_to_num.gradient("nan")(lambda g, x: passing(g, x != x))
+nan_to_num.gradient("posinf")(lambda g, x: passing(g, x == np.inf))
+nan_to_num.gradient("neginf")(lambda g, x: passing(g, x == -np.inf))
 
 
 @implements("nan_to_num", SENDS)
 def _nan_to_num(
-    x: ParallelTensor, *, nan: float = 0.0, posinf: float | None = None, neginf: float | None = None
+    x: Any, *, nan: Any = 0.0, posinf: Any = None, neginf: Any = None
 ) -> ParallelTensor:
     if x.dtype.kind == "c":
         raise UsageTypeError("nan_to_num takes a tensor of real numbers; use x.to_dense()")
     if not is_float(x.dtype):
-        return x.copy()
+        return x.copy().with_kind(array=False)
     largest = float(np.nextafter(x.dtype.type(np.inf), x.dtype.type(0)))
-    posinf = largest if posinf is None else posinf
-    neginf = -largest if neginf is None else neginf
-    return nan_to_num(x, nan=float(nan), posinf=float(posinf), neginf=float(neginf))
+    values = nan, largest if posinf is None else posinf, -largest if neginf is None else neginf
+
+    def like_x(value: Any) -> Any:
+        if isinstance(value, Real):
+            return float(value)
+        return broadcast_to(as_tensor_beside(value, x).astype(x.dtype, copy=False), x.shape)
+
+    return nan_to_num(x, *map(like_x, values))
 
 
 @implements("isclose", SENDS)
 def isclose(
-    a: Any, b: Any, rtol: float = 1e-5, atol: float = 1e-8, equal_nan: bool = False
+    a: Any, b: Any, rtol: Any = 1e-5, atol: Any = 1e-8, equal_nan: bool = False
 ) -> ParallelTensor:
-    a, b = as_tensors(a, b)
-    return _isclose(a, b, rtol=rtol, atol=atol, equal_nan=equal_nan)
+    a, b = (as_tensor_beside(each, a, b, rtol, atol) for each in (a, b))
+    return _isclose(a, b, rtol, atol, equal_nan=bool(equal_nan))
 
 
-@custom_op("..., ... -> ...")
-def _isclose(a: Array, b: Array, *, rtol: float, atol: float, equal_nan: bool) -> Array:
+@custom_op("..., ..., ..., ... -> ...")
+def _isclose(a: Array, b: Array, rtol: Array, atol: Array, *, equal_nan: bool) -> Array:
     return namespace(a).isclose(a, b, rtol, atol, equal_nan)
 
 

@@ -110,7 +110,8 @@ def einsum(
 
     of_operands, of_out = _spell_out(subscripts, [x.ndim for x in tensors])
     terms = list(map(_without_repeats, map(Term, tensors, of_operands)))
-    return _evaluate(_without_stretched_dims(terms), of_out, order)
+    result = _evaluate(_without_stretched_dims(terms), of_out, order)
+    return result if result.ndim or result.is_scalar else result[()]
 
 
 def _spell_out(subscripts: str, ndims: list[int]) -> tuple[list[str], str]:
@@ -173,7 +174,7 @@ def tensordot(a: Any, b: Any, axes: Any = 2) -> ParallelTensor:
     for dim_a, dim_b in zip(dims_a, dims_b):
         of_b[dim_b] = of_a[dim_a]
     wanted = "".join(set(of_a) ^ set(of_b))
-    return _product(Term(a, of_a), Term(b, "".join(of_b)), wanted).tensor
+    return _product(Term(a, of_a), Term(b, "".join(of_b)), wanted).tensor.with_kind(array=True)
 
 
 @implements("dot", SENDS)
@@ -181,13 +182,13 @@ def dot(a: Any, b: Any) -> ParallelTensor:
     a, b = as_tensors(a, b)
     if a.ndim == 0 or b.ndim == 0:
         return a * b
-    return tensordot(a, b, (-1, max(0, b.ndim - 2)))
+    return tensordot(a, b, (-1, max(0, b.ndim - 2))).with_kind(array=False)
 
 
 @implements("inner", SENDS)
 def inner(a: Any, b: Any) -> ParallelTensor:
     a, b = as_tensors(a, b)
-    return tensordot(a, b, (-1, -1)) if a.ndim and b.ndim else a * b
+    return tensordot(a, b, (-1, -1)).with_kind(array=False) if a.ndim and b.ndim else a * b
 
 
 @implements("outer", SENDS)

@@ -227,7 +227,12 @@ for _name in "equal not_equal less less_equal greater greater_equal".split():
 
 # Casts
 
-elementwise("copy", lambda x: x.copy(), linear="x", x=lambda g: g)
+_copy = elementwise("copy", lambda x: x.copy(), linear="x", x=lambda g: g)
+
+
+@implements("copy", SENDS_IF_LINEAR)
+def _copied(a: ParallelTensor) -> ParallelTensor:
+    return _copy(a).with_kind(array=True)
 
 
 @Op
@@ -245,10 +250,10 @@ def _astype(x: ParallelTensor, dtype: Any, *, copy: bool = True) -> ParallelTens
     if dtype is x.dtype or (dtype := check_dtype(dtype)) == x.dtype:
         return x.copy() if copy else x
     if is_float(dtype) and np.can_cast(x.dtype, dtype, "safe"):
-        return cast.apply(Rule("... -> ...", linear="x"), [x], {"dtype": dtype})
-    # Rounding is not linear. In float16, the terms 70000 and -69999 would be inf and -inf.
-    summed = without_partial(x.sharding)
-    return cast.apply(_staying(summed), [x], {"dtype": dtype})
+        rule: Rule | Plan = Rule("... -> ...", linear="x")
+    else:  # Rounding is not linear. In float16, the terms 70000 and -69999 would be inf and -inf.
+        rule = _staying(without_partial(x.sharding))
+    return cast.apply(rule, [x], {"dtype": dtype}).with_kind(array=not x.is_scalar)
 
 
 @functools.lru_cache(maxsize=4096)

@@ -22,6 +22,8 @@ from ref3d.ops.operands import along_one_dim, as_tensor_beside, as_tensors
 from ref3d.ops.reordering import reorder
 from ref3d.ops.views import moveaxis, take_ranges
 from ref3d.tensor import ParallelTensor
+from ref3d.tensor.agreement import check_same_array
+from ref3d.tensor.aliases import as_view
 from ref3d.tensor.arguments import check_dims
 from ref3d.tensor.library import implements
 
@@ -37,22 +39,43 @@ class IndexTypeError(UsageTypeError, IndexError):
 
 @implements("x[index]", "See [indexing](#indexing).")
 def getitem(x: ParallelTensor, index: Any) -> ParallelTensor:
-    given = [_as_item(item) for item in (index if isinstance(index, tuple) else [index])]
-    items = _without_ellipsis(given, x.shape)
+    given, items = parse_index(index, x.shape)
     view, dims = _view(x, items)
-    arrays = [item for item in items if _is_array(item)]
+    arrays = [item for item in items if is_array(item)]
     if not arrays:
-        return view
+        return _as_in_numpy(view, x, given)
+    check_same_indices(arrays, x)
     picked = _by_arrays(moveaxis(view, dims, range(len(dims))), arrays)
 
     # NumPy's rule: the dims that the arrays give take the place of those that they index, if the
     # arrays stand side by side. Otherwise they stay in front. An integer counts as an array here.
-    places = [at for at, item in enumerate(given) if _is_array(item) or isinstance(item, int)]
+    places = [at for at, item in enumerate(given) if is_array(item) or isinstance(item, int)]
     are_side_by_side = places == list(range(places[0], places[-1] + 1))
-    if not are_side_by_side:
-        return picked
-    new_dims = picked.ndim - (view.ndim - len(dims))
-    return moveaxis(picked, range(new_dims), range(dims[0], dims[0] + new_dims))
+    if are_side_by_side:
+        new_dims = picked.ndim - (view.ndim - len(dims))
+        picked = moveaxis(picked, range(new_dims), range(dims[0], dims[0] + new_dims))
+    if all(isinstance(item, ParallelTensor) and item.is_scalar for item in arrays):
+        return _as_in_numpy(picked, x, given)  # as in x[i.argmax()], they are integers to NumPy
+    return picked.with_kind(array=any(item is ... for item in given))
+
+
+def _as_in_numpy(y: ParallelTensor, x: ParallelTensor, given: list[Any]) -> ParallelTensor:
+    """With no arrays in the index, the result is a view of `x`, or else one of its numbers."""
+    if not y.ndim and not any(item is ... for item in given):
+        return y.with_kind(array=False)
+    return as_view(y, x, index=tuple(given)).with_kind(array=True)
+
+
+def parse_index(index: Any, shape: Shape) -> tuple[list[Any], list[Any]]:
+    """Its items as they are given, and the same with a slice for each dim that it leaves out."""
+    given = [_as_item(item) for item in (index if isinstance(index, tuple) else [index])]
+    return given, _without_ellipsis(given, shape)
+
+
+def check_same_indices(items: list[Any], x: ParallelTensor) -> None:
+    """With an unseeded permutation, each rank would pick other elements."""
+    if plain := [item.ravel() for item in items if isinstance(item, np.ndarray) and item.ndim]:
+        check_same_array("an array of indices", np.concatenate(plain), x.mesh)
 
 
 def _as_item(item: Any) -> Any:
@@ -74,19 +97,19 @@ def _as_item(item: Any) -> Any:
     )
 
 
-def _is_array(item: Any) -> bool:
+def is_array(item: Any) -> bool:
     return isinstance(item, np.ndarray | ParallelTensor)
 
 
-def _is_mask(item: Any) -> bool:
-    return _is_array(item) and item.dtype == bool
+def is_mask(item: Any) -> bool:
+    return is_array(item) and item.dtype == bool
 
 
 def _without_ellipsis(items: list[Any], shape: Shape) -> list[Any]:
     """With a full slice for each dim that the index does not mention."""
     ellipses = [at for at, item in enumerate(items) if item is ...]
     naming = [item for item in items if item is not None and item is not ...]
-    unnamed = len(shape) - sum(item.ndim if _is_mask(item) else 1 for item in naming)
+    unnamed = len(shape) - sum(item.ndim if is_mask(item) else 1 for item in naming)
     if unnamed < 0 or len(ellipses) > 1:
         raise OutOfRangeError(f"too many indices in {items!r:.200} for a tensor of shape {shape}")
     at = ellipses[0] if ellipses else len(items)
@@ -95,30 +118,35 @@ def _without_ellipsis(items: list[Any], shape: Shape) -> list[Any]:
 
 def _view(x: ParallelTensor, items: list[Any]) -> tuple[ParallelTensor, list[int]]:
     """Apply all but the arrays. Also give the dims of the result that those are to index."""
-    picked: list[range] = []  # along each dim of x
+    picked, shape, left_to_arrays = ranges_of(items, x.shape)
+    if not left_to_arrays or picked != tuple(map(range, x.shape)):
+        x = take_ranges(x, picked)
+    if x.shape != shape:  # drop the dims of integers, and add those of None
+        x = x.reshape(shape)
+    return x, left_to_arrays
+
+
+def ranges_of(items: list[Any], whole: Shape) -> tuple[tuple[range, ...], Shape, list[int]]:
+    """What all but the arrays pick along each dim; their result's shape; and the arrays' dims."""
+    picked: list[range] = []
     shape: list[int] = []
     left_to_arrays: list[int] = []
     for item in items:
         dim = len(picked)
         if item is None:
             shape.append(1)
-        elif _is_array(item):
-            lengths = x.shape[dim : dim + (item.ndim if _is_mask(item) else 1)]
-            if _is_mask(item) and item.shape != lengths:
+        elif is_array(item):
+            lengths = whole[dim : dim + (item.ndim if is_mask(item) else 1)]
+            if is_mask(item) and item.shape != lengths:
                 raise OutOfRangeError(f"a mask of shape {item.shape} cannot index dims {lengths}")
             left_to_arrays += range(len(shape), len(shape) + len(lengths))
             picked += map(range, lengths)
             shape += lengths
         else:
-            picked.append(_range_of(item, dim, x.shape))
+            picked.append(_range_of(item, dim, whole))
             if isinstance(item, slice):
                 shape.append(len(picked[-1]))
-
-    if not left_to_arrays or picked != list(map(range, x.shape)):
-        x = take_ranges(x, tuple(picked))
-    if list(x.shape) != shape:  # drop the dims of integers, and add those of None
-        x = x.reshape(shape)
-    return x, left_to_arrays
+    return tuple(picked), tuple(shape), left_to_arrays
 
 
 def _range_of(item: int | slice, dim: int, shape: Shape) -> range:
@@ -133,11 +161,11 @@ def _range_of(item: int | slice, dim: int, shape: Shape) -> range:
 
 def _by_arrays(x: ParallelTensor, arrays: list[Any]) -> ParallelTensor:
     """`x[*arrays]`."""
-    if len(arrays) == 1 and _is_mask(arrays[0]):
+    if len(arrays) == 1 and is_mask(arrays[0]):
         return by_mask(*as_tensors(x, arrays[0]))
     indices: list[Any] = []
     for array in arrays:
-        indices += array.nonzero() if _is_mask(array) else [array]
+        indices += array.nonzero() if is_mask(array) else [array]
     indices = list(map(_checked, indices, x.shape))
     if len(indices) == 1 and isinstance(indices[0], np.ndarray) and indices[0].ndim == 1:
         return reorder("indexing", x, 0, indices[0])
@@ -166,7 +194,7 @@ def take(
     check_choice("mode", mode, ("raise", "wrap", "clip"))
     a, dim = along_one_dim(a, axis)
     indices = _as_item(indices)
-    if _is_array(indices):
+    if is_array(indices):
         indices = indices.astype(np.intp, copy=False)
     if mode != "raise" and a.shape[dim]:
         last = a.shape[dim] - 1
@@ -179,7 +207,7 @@ def take_along_axis(arr: Any, indices: Any, axis: int | None = -1) -> ParallelTe
     arr = as_tensor_beside(arr, indices)
     arr, dim = along_one_dim(arr, axis)
     indices = _as_item(indices)
-    if np.ndim(indices) != arr.ndim or _is_mask(indices):
+    if np.ndim(indices) != arr.ndim or is_mask(indices):
         raise UsageError(f"take_along_axis needs integer indices with {arr.ndim} dims, like arr")
     index = list(np.indices(arr.shape, sparse=True))  # every dim is walked through, but for one
     index[dim] = indices
@@ -192,7 +220,9 @@ def diagonal(a: ParallelTensor, offset: int = 0, axis1: int = 0, axis2: int = 1)
     offset = whole_number("offset", offset)
     corner = matrices[..., max(0, -offset) :, max(0, offset) :]
     side = min(corner.shape[-2:])
-    return corner[..., :side, :side][..., np.arange(side), np.arange(side)]
+    picked = as_view(corner[..., :side, :side][..., np.arange(side), np.arange(side)], a)
+    picked.why_read_only = "it is a diagonal, as in NumPy; take a .copy() first"
+    return picked
 
 
 @implements("diag", LOOKS_UP)

@@ -160,4 +160,4 @@ def _padding(x: ParallelTensor, dim: int, sizes: list[int], value: Any) -> Paral
     """A block of `value` that lies like `x`. If that is Partial, one rank's term is the value."""
     sharding = x.sharding.with_pieces(dim, sizes)
     block = np.broadcast_to(np.asarray(value).astype(x.dtype), sharding.shape)
-    return ParallelTensor.from_dense(block, x.mesh, sharding.by_axis())
+    return ParallelTensor.own_part(block, x.mesh, sharding)

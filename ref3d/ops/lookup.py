@@ -22,7 +22,7 @@ from ref3d.ops.operands import spell
 from ref3d.ops.scatter import scatter_add
 from ref3d.ops.views import broadcast_to, merge_dims
 from ref3d.sharding import rules
-from ref3d.sharding.geometry import shape_of
+from ref3d.sharding.geometry import Sharding, shape_of
 from ref3d.sharding.rules import Plan, Rule
 from ref3d.tensor import ParallelTensor
 from ref3d.tensor.autograd import without_partial
@@ -106,7 +106,8 @@ def by_integers(x: ParallelTensor, indices: list[Any]) -> ParallelTensor:
         beside.append(partner)
         if partner is None:
             if not isinstance(index, ParallelTensor):
-                index = ParallelTensor.from_dense(index, x.mesh)
+                whole = Sharding.of(index.shape, x.mesh.axes, {})
+                index = ParallelTensor.own_part(np.asarray(index), x.mesh, whole)
             picking.append(broadcast_to(index.astype(np.intp, copy=False), shape))
 
     # A dim that is walked through shares its name with the indices' dim, and so may stay sharded.

@@ -24,13 +24,13 @@ def full_like(
     if shape is not None and check_shape(shape) != a.shape:
         sharding = Sharding.of(check_shape(shape), a.mesh.axes, {})
     if isinstance(fill_value, ParallelTensor) or np.ndim(fill_value):
-        filled = broadcast_to(
-            as_tensor_beside(fill_value, a).astype(dtype, copy=False), sharding.shape
-        )
-        return filled.moved_to(sharding, "full_like's result lies like its model").copy()
+        values = as_tensor_beside(fill_value, a).astype(dtype, copy=False)
+        filled = broadcast_to(values, sharding.shape)
+        filled = filled.moved_to(sharding, "full_like's result lies like its model")
+        return filled.copy().with_kind(array=True)
     value = np.array(fill_value).astype(dtype)[()]
     local = a.mesh.xp.full(sharding.local_shape(a.mesh.position), value, dtype)
-    return ParallelTensor.wrap(local, a.mesh, sharding)
+    return ParallelTensor.wrap(local, a.mesh, sharding).with_kind(array=True)
 
 
 # Copies of an "empty" tensor must agree too, so it has zeros.

@@ -55,7 +55,7 @@ def matmul_with_vectors(a: Any, b: Any) -> ParallelTensor:
     a, b = as_tensors(a, b)
     if b.ndim == 1 and a.ndim:  # as a column
         product = matmul_with_vectors(a, b[:, None])
-        return product.reshape(product.shape[:-1])
+        return product.reshape(product.shape[:-1]).with_kind(array=False)
     if a.ndim == 1:  # as a row
         product = matmul(a[None], b)
         return product.reshape(product.shape[:-2] + product.shape[-1:])

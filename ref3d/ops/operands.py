@@ -8,14 +8,13 @@ import numpy as np
 from ref3d.errors import UsageTypeError
 from ref3d.sharding.placements import positive_dim
 from ref3d.tensor import ParallelTensor
+from ref3d.tensor.tensor import as_operand
 
 
 def as_tensors(*values: Any) -> list[ParallelTensor]:
     """Plain arrays become replicated tensors, on the mesh of those that are tensors already."""
     mesh = next(x.mesh for x in values if isinstance(x, ParallelTensor))
-    return [
-        x if isinstance(x, ParallelTensor) else ParallelTensor.from_dense(x, mesh) for x in values
-    ]
+    return [x if isinstance(x, ParallelTensor) else as_operand(x, mesh) for x in values]
 
 
 def as_tensor_beside(value: Any, *others: Any) -> ParallelTensor:

@@ -246,7 +246,7 @@ def max_or_min(
     initial = a.dtype.type(initial)
     result = _reduce(_OPS[pick], "combined", a, axis, keepdims, pick=pick)
     initial_wins = result < initial if pick == "max" else result > initial
-    return choosing.where(initial_wins, initial, result)
+    return choosing.where(initial_wins, initial, result).with_kind(array=False)
 
 
 def argmax_or_argmin(

@@ -24,6 +24,8 @@ from ref3d.sharding.geometry import shape_of
 from ref3d.sharding.placements import Replicate, consecutive, even_sizes, positive_dim
 from ref3d.sharding.rules import Plan
 from ref3d.tensor import ParallelTensor
+from ref3d.tensor.agreement import check_same_array
+from ref3d.tensor.aliases import as_view
 from ref3d.tensor.arguments import check_dims
 from ref3d.tensor.context import Context
 from ref3d.tensor.fitting import check_may_send
@@ -146,9 +148,14 @@ def roll(a: ParallelTensor, shift: Any, axis: Any = None) -> ParallelTensor:
 
 @implements("flip", SENDS)
 def flip(m: ParallelTensor, axis: Any = None) -> ParallelTensor:
-    for dim in check_dims(axis, m.ndim):
-        m = reorder("flip", m, dim, np.arange(m.shape[dim])[::-1])
-    return m
+    dims = check_dims(axis, m.ndim)
+    if not m.ndim:
+        return m[()]
+    y = m
+    for dim in dims:
+        y = reorder("flip", y, dim, np.arange(m.shape[dim])[::-1])
+    index = tuple(slice(None, None, -1 if dim in dims else 1) for dim in range(m.ndim))
+    return as_view(y, m, index)
 
 
 @implements("flipud", SENDS)
@@ -178,6 +185,8 @@ def repeat(a: ParallelTensor, repeats: Any, axis: int | None = None) -> Parallel
     counts = _counts("repeats", repeats)
     if counts.ndim > 1 or counts.size not in (1, a.shape[dim]):
         raise UsageError(f"repeats must be one number, or {a.shape[dim]}, not {counts.size}")
+    if counts.ndim:
+        check_same_array("the array of repeats", counts, a.mesh)
     return reorder("repeat", a, dim, np.repeat(np.arange(a.shape[dim]), counts))
 
 

@@ -31,9 +31,7 @@ def var(
     where: Any = True,
     correction: float | None = None,
 ) -> ParallelTensor:
-    variance = _variance(
-        a, axis, dtype, ddof if correction is None else correction, keepdims, where
-    )
+    variance = _variance(a, axis, dtype, _either(ddof, correction), keepdims, where)
     return variance.astype(dtype or _result_dtype(a), copy=False)
 
 
@@ -48,11 +46,15 @@ def std(
     where: Any = True,
     correction: float | None = None,
 ) -> ParallelTensor:
-    variance = _variance(
-        a, axis, dtype, ddof if correction is None else correction, keepdims, where
-    )
+    variance = _variance(a, axis, dtype, _either(ddof, correction), keepdims, where)
     deviation = _root(_finished(variance, "std"), 2)
     return deviation.astype(dtype or _result_dtype(a), copy=False)
+
+
+def _either(ddof: float, correction: float | None) -> float:
+    if correction is not None and ddof != 0:
+        raise UsageError("ddof and correction are two names for one thing; give only one")
+    return ddof if correction is None else correction
 
 
 def _variance(
@@ -88,7 +90,7 @@ def norm(
             f"a ParallelTensor has no norm of ord={ord!r} over {len(dims)} dims. A vector takes "
             "any number, and a matrix 'fro', ±1 or ±inf; for singular values, use x.to_dense()"
         )
-    return (result if keepdims else result.squeeze(dims)).astype(_result_dtype(x), copy=False)
+    return _as_norm_of(x, result, dims, keepdims)
 
 
 @implements("linalg.vector_norm", ALL_REDUCES)
@@ -97,7 +99,14 @@ def vector_norm(
 ) -> ParallelTensor:
     dims = check_dims(axis, x.ndim)
     result = _vector_norm(_to_compute_with(x, "norm"), ord, dims)
-    return (result if keepdims else result.squeeze(dims)).astype(_result_dtype(x), copy=False)
+    return _as_norm_of(x, result, dims, keepdims)
+
+
+def _as_norm_of(
+    x: ParallelTensor, norms: ParallelTensor, dims: tuple[int, ...], keepdims: bool
+) -> ParallelTensor:
+    norms = norms if keepdims else norms.squeeze(dims)
+    return norms.astype(_result_dtype(x), copy=False).with_kind(array=False)
 
 
 def _vector_norm(x: ParallelTensor, p: float, dims: tuple[int, ...]) -> ParallelTensor:

@@ -18,6 +18,7 @@ from ref3d.sharding.placements import Shard, positive_dim
 from ref3d.sharding.rules import Rule
 from ref3d.sharding.views import plan_reshape, plan_slice, within
 from ref3d.tensor import ParallelTensor
+from ref3d.tensor.aliases import as_view
 from ref3d.tensor.arguments import as_sequence, check_dims, check_shape
 from ref3d.tensor.context import Context
 from ref3d.tensor.fitting import fit
@@ -45,10 +46,11 @@ def _(g: Array, order: tuple[int, ...]) -> Array:
 
 @implements("transpose", "Nothing")
 def transpose(a: ParallelTensor, axes: Any = None) -> ParallelTensor:
-    order = check_dims(range(a.ndim)[::-1] if axes is None else axes, a.ndim)
-    if len(order) != a.ndim:
-        raise UsageError(f"a transpose must name each of the {a.ndim} dims once, not {order}")
-    return transposed.apply(_transpose_rule(order), [a], {"order": order})
+    ndim = a.ndim
+    order = tuple(range(ndim)[::-1]) if axes is None else check_dims(axes, ndim)
+    if len(order) != ndim:
+        raise UsageError(f"a transpose must name each of the {ndim} dims once, not {order}")
+    return as_view(transposed.apply(_transpose_rule(order), [a], {"order": order}), a, order=order)
 
 
 @implements("swapaxes", "Nothing")
@@ -96,7 +98,8 @@ def _(g: Array, ctx: Context) -> Array:
 @implements("reshape", RESHAPES)
 def reshaped(a: ParallelTensor, shape: Any) -> ParallelTensor:
     plan = plan_reshape(a.sharding, _parse_shape(as_sequence(shape), a.shape))
-    return reshape.apply(plan, [a], {"local_shape": plan.result.local_shape(a.mesh.position)})
+    options = {"local_shape": plan.result.local_shape(a.mesh.position)}
+    return as_view(reshape.apply(plan, [a], options), a)
 
 
 def _parse_shape(lengths: Sequence[int], old: Shape) -> Shape:
@@ -115,7 +118,7 @@ def _parse_shape(lengths: Sequence[int], old: Shape) -> Shape:
 
 @implements("ravel", "Nothing, if only the first dim is sharded. Otherwise an all-to-all to it.")
 def ravel(a: ParallelTensor) -> ParallelTensor:
-    return merge_dims(a, a.ndim)
+    return as_view(merge_dims(a, a.ndim) if a.ndim != 1 else a.redistribute({}), a)
 
 
 def merge_dims(x: ParallelTensor, count: int) -> ParallelTensor:
@@ -156,17 +159,17 @@ def expand_dims(a: ParallelTensor, axis: Any) -> ParallelTensor:
 @takes_16_bits
 @partial(Op, name="indexing")
 def sliced(x: Array, *, picked: tuple[range, ...], ctx: Context) -> Array:
-    return x[_local_index(picked, ctx.slices("x"))]
+    return x[local_index(picked, ctx.slices("x"))]
 
 
 @sliced.gradient("x")
 def _(g: Array, picked: tuple[range, ...], ctx: Context) -> Array:
     grad = namespace(g).zeros(shape_of(ctx.slices("x")), g.dtype)
-    grad[_local_index(picked, ctx.slices("x"))] = g
+    grad[local_index(picked, ctx.slices("x"))] = g
     return grad
 
 
-def _local_index(picked: tuple[range, ...], held: Slices) -> Slices:
+def local_index(picked: tuple[range, ...], held: Slices) -> Slices:
     index = []
     for along, piece in zip(picked, held):
         mine = within(along, piece) if along.step > 0 or len(along) < 2 else along
@@ -193,7 +196,8 @@ def narrow(x: ParallelTensor, dim: int, start: int, length: int) -> ParallelTens
         )
     picked = list(map(range, x.shape))
     picked[dim] = range(first, first + length)
-    return take_ranges(x, tuple(picked))
+    index = (slice(None),) * dim + (slice(first, first + length),)
+    return as_view(take_ranges(x, tuple(picked)), x, index)
 
 
 # Broadcasts
@@ -214,6 +218,12 @@ def _(g: Array) -> Array:
 
 
 @implements("broadcast_to", "Nothing, unless a dim of length 1 is both sharded and stretched")
+def _read_only_broadcast(array: ParallelTensor, shape: Any) -> ParallelTensor:
+    y = as_view(broadcast_to(array.redistribute({}), shape), array).with_kind(array=True)
+    y.why_read_only = "it is a broadcast, as in NumPy; take a .copy() first"
+    return y
+
+
 def broadcast_to(array: ParallelTensor, shape: Any) -> ParallelTensor:
     shape = check_shape(shape)
     if shape == array.shape:

@@ -3,8 +3,6 @@
 from dataclasses import dataclass, field
 from typing import Any
 
-from ref3d.nn.module import Parameter
-from ref3d.tensor import ParallelTensor
 from ref3d.tensor.autograd import Regathered
 from ref3d.trace.recorder import Recorder
 
@@ -45,12 +43,9 @@ def _bytes_of(values: list[Any]) -> int:
     values = list(values)
     for value in values:  # which grows meanwhile
         kind = type(value)
-        if kind is int or kind is Parameter:
+        if kind is int:
             continue
-        if kind is ParallelTensor:
-            if not (value.origin and value.origin.is_weight):
-                values.append(value.local)
-        elif kind is Regathered:
+        if kind is Regathered:
             values.append(value.keeps)
         elif hasattr(value, "nbytes"):
             owner = value.base if hasattr(value.base, "nbytes") else value

@@ -5,7 +5,7 @@ from typing import Any, TypeAlias
 
 import numpy as np
 
-from ref3d.arrays import Array, Shape, as_dtype, is_float, namespace
+from ref3d.arrays import Array, Shape, as_array, as_dtype, is_number
 from ref3d.errors import UsageError, UsageTypeError, whole_number
 from ref3d.sharding.placements import Placement, positive_dim
 from ref3d.tensor.mesh import Mesh, lone_mesh
@@ -40,16 +40,16 @@ def check_dtype(dtype: Any) -> np.dtype:
     except TypeError:
         fix = "pass keepdims by name" if isinstance(dtype, bool) else "use one such as 'float32'"
         raise UsageTypeError(f"{dtype!r} is not a dtype; {fix}") from None
-    if checked.kind not in "biuc" and not is_float(checked):
-        raise UsageTypeError(f"a tensor holds numbers, not {checked}")
+    if not is_number(checked):
+        raise UsageTypeError(
+            f"a tensor holds numbers of NumPy's own dtypes, or bfloat16, not {checked}; "
+            "convert the array with astype"
+        )
     return checked
 
 
 def as_numbers(array: Any) -> Array:
-    try:
-        array = namespace(array).asarray(array)
-    except ValueError as error:
-        raise UsageError(f"a tensor is made from an array, and this is none: {error}") from None
+    array = as_array(array, "a tensor is made from an array")
     check_dtype(array.dtype)
     return array
 

@@ -5,7 +5,7 @@ through `__array_ufunc__` (NEP 13), and any other function through `__array_func
 Both end here, at a table by NumPy's name for each function. ops/ fills the table, so the tensor
 need not import the ops, which need the tensor.
 
-A method that NumPy lacks is listed with a dot, as ".relu", and indexing as "x[index]".
+A method that NumPy lacks is listed with a dot, as ".relu", and syntax as it is written: "x[index]".
 """
 
 import functools
@@ -65,9 +65,13 @@ def call_ufunc(ufunc: np.ufunc, method: str, args: Sequence[Any], options: dict[
             f"np.{name} of a ParallelTensor takes no {' or '.join(options)}; "
             "to choose between elements, use np.where"
         )
-    if dtype is None or np.dtype(dtype) == bool:
+    if dtype is None or (np.dtype(dtype) == bool and _is_predicate(ufunc)):
         return FUNCTIONS[name](*args)
     return FUNCTIONS[name](*(_cast(x, dtype) for x in args))
+
+
+def _is_predicate(ufunc: np.ufunc) -> bool:
+    return any(types in ("d->?", "dd->?") for types in ufunc.types)
 
 
 def _cast(x: Any, dtype: Any) -> Any:
@@ -104,7 +108,7 @@ def _checked_options(name: str, options: dict[str, Any]) -> dict[str, Any]:
     if options.pop("out", None) is not None:
         raise UsageTypeError(
             f"np.{name} of a ParallelTensor gives a new tensor, and cannot write to an array; "
-            "in place of `out=y` or `y += x`, assign the result, as in `y = y + x`"
+            "in place of `out=y`, or of `y += x` for a plain y, assign the result: `y = y + x`"
         )
     if options.get("order") == "C":
         del options["order"]

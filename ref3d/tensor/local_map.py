@@ -22,7 +22,7 @@ import inspect
 from collections.abc import Callable, Mapping, Sequence
 from contextvars import ContextVar
 from types import MethodType
-from typing import Any
+from typing import Any, NoReturn
 
 import numpy as np
 
@@ -30,15 +30,17 @@ from ref3d.arrays import Array, Shape, is_float, wide_dtype
 from ref3d.errors import UsageError, UsageTypeError
 from ref3d.sharding.geometry import PIPELINE_AXIS, Sharding, sharding_of_shards
 from ref3d.sharding.placements import Partial, Placement, Replicate
+from ref3d.tensor.agreement import check_copies
 from ref3d.tensor.autograd import Edge, Node, Regathered, recording
 from ref3d.tensor.local_group import LocalGroup, Region, whole
 from ref3d.tensor.mesh import Mesh
+from ref3d.tensor.random import Draws
 from ref3d.tensor.tensor import ParallelTensor
 
 Placements = Mapping[str, Placement]
 
-# Nothing checks that an output lies as it is said to, since that would take communication. The
-# testing kit does: it sets this, and is then shown each output, with a name.
+# The testing kit sets this. It is then shown each output, with a name, and compares the copies
+# itself, so as to say where they differ.
 on_output: ContextVar[Callable[[str, ParallelTensor], None] | None] = ContextVar(
     "on_output", default=None
 )
@@ -124,10 +126,9 @@ class LocalMap:
         results = _checked_results(self._name, returned, len(self._outputs), region)
         shardings = _shardings_of(self._name, results, self._outputs, mesh, axes)
         wholes = [_leave(y, lies, mesh, axes, region) for y, lies in zip(results, shardings)]
-        if observe := on_output.get():
-            for index, y in enumerate(wholes):
-                which = "the output" if self._has_one_output else f"output {index}"
-                observe(f"{which} of {self._name}", y)
+        for index, y in enumerate(wholes):
+            which = "the output" if self._has_one_output else f"output {index}"
+            _check_claim(f"{which} of {self._name}", y, axes)
         return wholes[0] if self._has_one_output else tuple(wholes)
 
     def __get__(self, instance: Any, owner: Any = None) -> "LocalMap":
@@ -179,9 +180,17 @@ def _laid_out(
     return mesh, tuple(moved)
 
 
+class _NoDraws(Draws):
+    def next_key(self) -> NoReturn:
+        raise UsageError(
+            "inside a local_map, dropout and other random numbers would be drawn for a rank's own "
+            "part, and so would change with the layout; apply them outside, or pass them in"
+        )
+
+
 def _own_mesh(mesh: Mesh) -> Mesh:
     own = Mesh.unchecked(mesh.group(), {})
-    own.draws = mesh.draws
+    own.draws = _NoDraws(mesh.draws.key)
     own.is_inside_local_map = True
     return own
 
@@ -236,6 +245,15 @@ def _shardings_of(
         except UsageError as error:
             raise UsageError(f"the output of {name}: {error}") from None
     return shardings
+
+
+def _check_claim(what: str, y: ParallelTensor, axes: tuple[str, ...]) -> None:
+    """An output that is said to be replicated must be. A missing all-reduce shows here."""
+    if observe := on_output.get():
+        observe(what, y)
+        return
+    fix = "A collective is missing, or the local_map's `output` should say Partial() or Shard(dim)"
+    check_copies(what, y.local, y.sharding, y.mesh, axes, fix, may_round=True)
 
 
 def _leave(

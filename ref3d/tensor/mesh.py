@@ -58,6 +58,7 @@ class Mesh:
         self.position: Coords = coords_of(comm.rank, self.axes)
         self.coords = dict(zip(self.shape, self.position))
         self.draws = Draws(("mesh",))  # the keys of random numbers; a stage sets its own
+        self.times_seen: dict[Any, int] = {}  # how agreement.py spaces its checks
         self._groups: dict[tuple[str, ...], Communicator] = {}
         self._in_trace = comm.on_mesh if self.recorder is not None else {}  # the grid to draw
         self._serial = comm.collectives_made  # two meshes of one comm must not share groups

@@ -7,7 +7,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Callable, Iterator, Sequence
-from typing import TYPE_CHECKING, Any, Generic, NoReturn, TypeAlias, TypeVar
+from typing import TYPE_CHECKING, Any, Generic, TypeAlias, TypeVar
 
 import numpy as np
 
@@ -35,14 +35,18 @@ def _operators(name: str) -> tuple[Operator, Operator, Operator]:
         return FUNCTIONS[name](checked(other), x)
 
     def augmented(x: Any, other: Any) -> Any:
-        return x._become(plain(x, other))
+        return FUNCTIONS["x+=y"](x, name, checked(other))
 
     return plain, reflected, augmented
 
 
 def _comparison(name: str) -> Any:
     def compare(x: Any, other: Any) -> Any:
-        return NotImplemented if other is None else FUNCTIONS[name](x, other)
+        if other is not None:
+            return FUNCTIONS[name](x, other)
+        if name not in ("equal", "not_equal"):
+            return NotImplemented
+        return FUNCTIONS["full_like"](x, name == "not_equal", bool).with_kind(array=False)
 
     return compare
 
@@ -63,6 +67,9 @@ class _Methods(Generic[Tensor]):
 
         @property
         def shape(self) -> Shape: ...
+
+        @property
+        def is_scalar(self) -> bool: ...
 
         def to_dense(self) -> np.ndarray: ...
 
@@ -126,7 +133,7 @@ class _Methods(Generic[Tensor]):
         return bool((self == value).any())
 
     def __format__(self, spec: str) -> str:
-        return format(self._single(UsageTypeError), spec) if spec else repr(self)
+        return format(self._single(UsageTypeError), spec) if spec else str(self)
 
     def _single(self, error: type[Exception]) -> Any:
         """`error` is what NumPy raises for the same mistake."""
@@ -151,7 +158,7 @@ class _Methods(Generic[Tensor]):
     __xor__, __rxor__, __ixor__ = _operators("bitwise_xor")
     __lshift__, __rlshift__, __ilshift__ = _operators("left_shift")
     __rshift__, __rrshift__, __irshift__ = _operators("right_shift")
-    __matmul__, __rmatmul__ = _operators("matmul")[:2]
+    __matmul__, __rmatmul__, __imatmul__ = _operators("matmul")
     __divmod__, __rdivmod__ = _operators("divmod")[:2]
     __lt__ = _comparison("less")
     __le__ = _comparison("less_equal")
@@ -159,7 +166,12 @@ class _Methods(Generic[Tensor]):
     __ge__ = _comparison("greater_equal")
     __eq__ = _comparison("equal")
     __ne__ = _comparison("not_equal")
-    __hash__ = object.__hash__
+
+    def __hash__(self) -> int:
+        raise UsageTypeError(
+            "like an array, a tensor cannot be the key of a dict or be in a set; "
+            "use x.item() for its single value, or id(x) for the tensor itself"
+        )
 
     def __neg__(self) -> Tensor:
         return FUNCTIONS["negative"](self)
@@ -211,7 +223,7 @@ class _Methods(Generic[Tensor]):
         return FUNCTIONS["astype"](self, dtype, copy=copy)
 
     def copy(self) -> Tensor:
-        return FUNCTIONS["copy"](self)
+        return FUNCTIONS["copy"](self).with_kind(array=not self.is_scalar)
 
     # Along dims
 
@@ -277,11 +289,8 @@ class _Methods(Generic[Tensor]):
     def __getitem__(self, index: Any) -> Tensor:
         return FUNCTIONS["x[index]"](self, index)
 
-    def __setitem__(self, index: Any, value: Any) -> NoReturn:
-        raise UsageTypeError(
-            "a tensor's elements cannot be assigned to, since backward may need the old ones; "
-            "make a new tensor, as in x = np.where(mask, value, x), or with np.concatenate"
-        )
+    def __setitem__(self, index: Any, value: Any) -> None:
+        FUNCTIONS["x[index]=y"](self, index, value)
 
     def __iter__(self) -> Iterator[Tensor]:
         return (self[row] for row in range(len(self)))

@@ -35,13 +35,12 @@ from ref3d.tensor.context import Context
 from ref3d.tensor.fitting import fit
 from ref3d.tensor.mesh import Mesh
 from ref3d.tensor.recipe import GradientSpec, Kind, Recipe, recipe_for
-from ref3d.tensor.tensor import ParallelTensor
+from ref3d.tensor.saved import NUMBERS, Preparation, for_tape, from_tape
+from ref3d.tensor.tensor import ParallelTensor, as_operand
+from ref3d.tensor.terms import check_term_fits_float16, sum_before_infinity
 from ref3d.tensor.tracing import explaining_messages, trace_op
 
 Function = TypeVar("Function", bound=Callable[..., Any])
-Preparation = Callable[[Array], Array]
-
-_NUMBERS = frozenset({bool, int, float, complex, type(None)})  # operands that stay as they are
 
 
 class _GradientFunction(NamedTuple):
@@ -135,7 +134,7 @@ class Op:
         # 4. Write to the tape.
         if needs_grad and is_float(out.dtype):
             values = {**self._defaults, **options, **extras, "ctx": context}
-            values["out"] = y.stand_in or out
+            values["out"] = y
             values.update(zip(self._operands, operands))
             if self._is_variadic:
                 values[self._operands[-1]] = list(operands[len(self._operands) - 1 :])
@@ -171,7 +170,7 @@ class Op:
         for x in operands:
             if not isinstance(x, ParallelTensor):
                 kinds.append(None)
-                has_arrays |= type(x) not in _NUMBERS
+                has_arrays |= type(x) not in NUMBERS
                 continue
             kinds.append((x.sharding, x.dtype, x.origin is not None))
             mesh = mesh or x.mesh
@@ -189,7 +188,7 @@ class Op:
         if not has_arrays:
             return mesh, operands, kinds
         converted = [
-            x if kind or type(x) in _NUMBERS else ParallelTensor.from_dense(x, mesh)
+            x if kind or type(x) in NUMBERS else as_operand(x, mesh)
             for x, kind in zip(operands, kinds)
         ]
         return self._on_one_mesh(names, converted)
@@ -198,10 +197,14 @@ class Op:
         self, arrays: list[Any], options: dict[str, Any], recipe: Recipe, mesh: Mesh
     ) -> tuple[Array, dict[str, Any]]:
         """Kernels compute in float32 or more. If all float operands have 16 bits, so do results."""
+        sums = recipe.scaled_sums
+        gives_zeros = bool(sums) and sum_before_infinity(self.name, arrays, sums, mesh)
         returned = self._kernel(*arrays, **options)
         out, extras = returned if isinstance(returned, tuple) else (returned, {})
-        out = mesh.xp.asarray(out)
+        out = mesh.xp.zeros_like(out) if gives_zeros else mesh.xp.asarray(out)
         if recipe.half is not None and out.itemsize == 4 and "dtype" not in options:
+            if recipe.is_pending and recipe.half == np.float16:
+                check_term_fits_float16(self.name, out, mesh)
             out = _narrow(out, recipe.half)
             extras = {name: _narrow(value, recipe.half) for name, value in extras.items()}
         return out, extras
@@ -222,11 +225,11 @@ class Op:
         self, operands: Sequence[Any], options: dict[str, Any], recipe: Recipe, mesh: Mesh
     ) -> Regathered:
         """If the tape must not keep a gathered `w`, it must not keep `w.T` or a cast of it."""
-        saved = list(map(_for_tape, operands))
+        saved = list(map(for_tape, operands))
         assert recipe.view_of is not None
 
         def make() -> Array:
-            arrays = [_from_tape(value, self._preparation(mesh.xp)) for value in saved]
+            arrays = [from_tape(value, self._preparation(mesh.xp)) for value in saved]
             return self._run_kernel(arrays, options, recipe, mesh)[0]
 
         return Regathered(make, saved[recipe.view_of].keeps)
@@ -251,7 +254,7 @@ class Op:
             )
         function, needs = self._gradients[operand]
         try:
-            saved = {need: _for_tape(values[need]) for need in needs}
+            saved = {need: for_tape(values[need]) for need in needs}
         except KeyError as missing:
             raise UsageError(
                 f"the gradient of {self.name} asks for {missing}; it can name "
@@ -271,7 +274,7 @@ class Op:
         g: Array,
         saved: dict[str, Any],
     ) -> Array:
-        arguments = {name: _from_tape(value, prepare) for name, value in saved.items()}
+        arguments = {name: from_tape(value, prepare) for name, value in saved.items()}
         grad = function(prepare(g), **arguments)
         if grad.shape != spec.local_shape:
             grad = self._unbroadcast(grad, spec.local_shape)
@@ -313,27 +316,6 @@ def _is_made_of_weights(operand: Any) -> bool:
 
 def _refuse_complex(g: Array, saved: Any) -> Array:
     raise UsageError("backward cannot pass through complex numbers; detach() the tensor first")
-
-
-def _for_tape(value: Any) -> Any:
-    if isinstance(value, ParallelTensor) and value.stand_in:
-        return value.stand_in
-    return value
-
-
-def _from_tape(value: Any, prepare: Preparation) -> Any:
-    """What was saved, as a kernel takes it: bare arrays."""
-    kind = type(value)
-    if kind in _NUMBERS:
-        return value
-    if isinstance(value, ParallelTensor):
-        return prepare(value.local)
-    if kind is Regathered:
-        return prepare(value.make())
-    if kind is list:
-        return [_from_tape(each, prepare) for each in value]
-    is_array = hasattr(value, "flags") and not isinstance(value, np.dtype)
-    return prepare(value) if is_array else value
 
 
 def _narrow(value: Any, half: np.dtype) -> Any:

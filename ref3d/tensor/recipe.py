@@ -1,5 +1,6 @@
 """All that follows from how an op's operands lie. It is worked out once, and then looked up."""
 
+from collections.abc import Iterator
 from functools import lru_cache
 from typing import NamedTuple, TypeAlias
 
@@ -8,6 +9,7 @@ import numpy as np
 from ref3d.arrays import Shape, is_float, is_half
 from ref3d.sharding import rules
 from ref3d.sharding.geometry import Coords, Sharding
+from ref3d.sharding.placements import Partial, Replicate
 from ref3d.sharding.rules import Plan, Rule
 from ref3d.tensor.autograd import gradient_sharding
 
@@ -24,6 +26,14 @@ class GradientSpec(NamedTuple):
     dtype: np.dtype
 
 
+class ScaledSum(NamedTuple):
+    """An operand that stays Partial along `axis`, and the replicated ones that it meets."""
+
+    operand: int
+    axis: str
+    factors: tuple[int, ...]
+
+
 class Recipe(NamedTuple):
     plan: Plan
     must_move: bool  # whether some operand does not lie as the plan needs it
@@ -33,6 +43,8 @@ class Recipe(NamedTuple):
     # Which operand, if the op is cheap, local arithmetic on one tensor: a transpose, a cast, a
     # multiple or a sum. Such a "view" of a weight is treated as the weight is.
     view_of: int | None
+    is_pending: bool  # whether several ranks each have a term of the result
+    scaled_sums: tuple[ScaledSum, ...]
 
 
 @lru_cache(maxsize=16384)
@@ -65,4 +77,25 @@ def recipe_for(rule: Rule | Plan, names: tuple[str, ...], position: Coords, *kin
         half=floats[0] if len(floats) == 1 and is_half(floats[0]) else None,
         gradients=tuple(gradients),
         view_of=tensors[0] if is_view else None,
+        is_pending=bool(_pending_axes(plan.result)),
+        scaled_sums=tuple(_scaled_sums(plan)),
     )
+
+
+def _pending_axes(sharding: Sharding | None) -> list[str]:
+    if sharding is None:
+        return []
+    lies = sharding.by_axis()
+    return [axis for axis, size in sharding.axes if size > 1 and lies[axis] == Partial()]
+
+
+def _scaled_sums(plan: Plan) -> Iterator[ScaledSum]:
+    for operand, sharding in enumerate(plan.operands):
+        for axis in _pending_axes(sharding):
+            factors = tuple(
+                index
+                for index, other in enumerate(plan.operands)
+                if other is None or other.by_axis()[axis] == Replicate()
+            )
+            if factors:
+                yield ScaledSum(operand, axis, factors)

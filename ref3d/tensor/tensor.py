@@ -14,7 +14,7 @@ are listed in methods.py, and their arithmetic is in ops/.
 
 from __future__ import annotations
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
@@ -23,7 +23,6 @@ from ref3d.arrays import Array, Shape, is_float
 from ref3d.errors import UsageError, UsageTypeError
 from ref3d.sharding.drawing import SMALL, Drawing, small_values
 from ref3d.sharding.geometry import (
-    PIPELINE_AXIS,
     Sharding,
     Slices,
     check_placements,
@@ -32,6 +31,8 @@ from ref3d.sharding.geometry import (
 )
 from ref3d.sharding.moves import real_moves
 from ref3d.sharding.placements import Partial, Placement, Replicate
+from ref3d.tensor.agreement import check_copies, check_same_array, shared_axes
+from ref3d.tensor.aliases import View, as_view
 from ref3d.tensor.arguments import Placements, as_numbers, check_dtype, check_mesh, check_shape
 from ref3d.tensor.autograd import (
     Backward,
@@ -39,7 +40,6 @@ from ref3d.tensor.autograd import (
     Leaf,
     Origin,
     Regathered,
-    recording,
     without_partial,
 )
 from ref3d.tensor.mesh import Mesh
@@ -61,6 +61,9 @@ class ParallelTensor(_Methods["ParallelTensor"]):
     stand_in: Regathered | None = None  # what a tape keeps, if it must not keep `local`
     is_parameter = False
     why_read_only = ""
+    _view: View | None = None  # see aliases.py
+    _is_array = False  # see `is_scalar`
+    _has_own_leaf = False
 
     def __init__(self, *args: Any, **kwargs: Any) -> None:
         raise UsageTypeError("make a ParallelTensor with from_dense, from_local or zeros")
@@ -91,15 +94,24 @@ class ParallelTensor(_Methods["ParallelTensor"]):
         requires_grad: bool = False,
         name: str = "",
     ) -> ParallelTensor:
-        """Each rank copies its part of `array`, which all of them hold. Nothing is sent."""
+        """Each rank copies its part of `array`, which all of them hold. They compare checksums."""
         mesh = check_mesh(mesh, placements)
         array = as_numbers(array)
+        what = f"the array {name}" if name else "an array that becomes a tensor"
+        check_same_array(what, array, mesh, check_placements(mesh.axes, placements))
         sharding = Sharding.of(array.shape, mesh.axes, placements)
+        return ParallelTensor.own_part(array, mesh, sharding)._made(
+            "from_dense", name, requires_grad
+        )
+
+    @staticmethod
+    def own_part(array: Array, mesh: Mesh, sharding: Sharding) -> ParallelTensor:
+        """A tensor of an array that is known to be the same on every rank."""
         local = mesh.to_device(array[sharding.slices(mesh.position)]).copy()
         # As a sum, the array is itself on the first rank, plus zeros on the others.
         if any(p == Partial() and at > 0 for p, at in zip(sharding.placements, mesh.position)):
             local[...] = 0
-        return ParallelTensor.wrap(local, mesh, sharding)._made("from_dense", name, requires_grad)
+        return ParallelTensor.wrap(local, mesh, sharding)
 
     @staticmethod
     def from_local(
@@ -114,12 +126,14 @@ class ParallelTensor(_Methods["ParallelTensor"]):
         mesh = check_mesh(mesh, placements)
         local = mesh.to_device(as_numbers(local))
         named = check_placements(mesh.axes, placements)
-        axes = _shared_axes(mesh, named)
+        axes = shared_axes(mesh, named)
         kinds = {axis: type(named.get(axis, Replicate())).__name__ for axis in axes}
         agreed = {"dtype": str(local.dtype), "placements": tuple(kinds.values())}
         shapes = mesh.group(*axes).share("from_local", local.shape, **agreed)
         by_coords = dict(zip(mesh.peers(axes).values(), shapes))
         sharding = sharding_of_shards(by_coords, mesh.axes, placements)
+        fix = "If the ranks hold pieces of it, or terms, say Shard(dim) or Partial() there"
+        check_copies(f"from_local's {name or 'array'}", local, sharding, mesh, axes, fix)
         return ParallelTensor.wrap(local, mesh, sharding)._made("from_local", name, requires_grad)
 
     @staticmethod
@@ -139,6 +153,7 @@ class ParallelTensor(_Methods["ParallelTensor"]):
 
     def _made(self, how: str, name: str, requires_grad: bool) -> ParallelTensor:
         self.name = str(name)
+        self._is_array = True
         self.requires_grad = requires_grad
         if recorder := self.mesh.recorder:
             recorder.add("tensor", how, recorder.lines(), result=self._described())
@@ -165,7 +180,18 @@ class ParallelTensor(_Methods["ParallelTensor"]):
     def redistribute(self, placements: Placements) -> ParallelTensor:
         """The same tensor under other placements. Axes that are left out keep theirs."""
         target = self.sharding.updated(placements or {})
-        return self if target is self.sharding else self.moved_to(target, "the code asks for it")
+        if target is not self.sharding:
+            return self.moved_to(target, "the code asks for it")
+        # A new tensor even so, or else the layout would decide whether `+=` on it changes this one.
+        same = self._with_same_values(self.origin)
+        same.name = self.name
+        return same
+
+    def _with_same_values(self, origin: Origin | None) -> ParallelTensor:
+        same = ParallelTensor.wrap(self.local, self.mesh, self.sharding, origin)
+        same.stand_in = self.stand_in
+        same._is_array = self._is_array or self.is_parameter
+        return same
 
     def moved_to(self, target: Sharding, why: str) -> ParallelTensor:
         if self.local.shape != (expected := self.sharding.local_shape(self.mesh.position)):
@@ -178,6 +204,7 @@ class ParallelTensor(_Methods["ParallelTensor"]):
         local = redistribute(self.local, self.sharding, target, self.mesh, why, self.name)
         moved = ParallelTensor.wrap(local, self.mesh, target, self.origin)
         moved.name = self.name
+        moved._is_array = self._is_array
         if self.stand_in:
             moved.stand_in = self._stand_in_after_move(self.stand_in, target)
         return moved
@@ -217,9 +244,17 @@ class ParallelTensor(_Methods["ParallelTensor"]):
             f"{format_slices(self.slices)}{', requires_grad=True' * self.requires_grad})"
         )
 
+    def __str__(self) -> str:
+        """With this rank's values, since printing must not communicate."""
+        try:
+            local = self.local
+        except UsageError:  # a weight of another pipeline stage
+            return repr(self)
+        return f"{self!r}\n{self.mesh.to_host(local)}"
+
     def draw(self) -> Drawing:
         """Who holds what, with the numbers if they are few. All ranks call it together."""
-        axes = _shared_axes(self.mesh, self.placements)
+        axes = shared_axes(self.mesh, self.placements)
         values = self.mesh.group(*axes).share("draw", small_values(self.local, self.numel()))
         return Drawing.of_tensor(self.name, self.sharding, dict(zip(self.mesh.peers(axes), values)))
 
@@ -240,7 +275,10 @@ class ParallelTensor(_Methods["ParallelTensor"]):
     def requires_grad(self, value: bool) -> None:
         if value and not is_float(self.dtype):
             raise UsageTypeError(f"only floats have gradients; convert this {self.dtype} first")
-        self.origin = (self.origin or Leaf(self.sharding)) if value else None
+        if value and self.origin is not None:
+            return
+        self.origin = Leaf(self.sharding) if value else None
+        self._has_own_leaf = bool(value)
 
     @property
     def grad(self) -> ParallelTensor | None:
@@ -248,13 +286,18 @@ class ParallelTensor(_Methods["ParallelTensor"]):
         grad = getattr(self.origin, "grad", None) if self._collects_gradients() else None
         if grad is None:
             return None
-        tensor = ParallelTensor.wrap(grad.local, self.mesh, grad.sharding)
-        tensor.name = self.name and f"{self.name}.grad"
-        return tensor
+        if not isinstance(grad, ParallelTensor):
+            grad = ParallelTensor.wrap(grad.local, self.mesh, grad.sharding).with_kind(array=True)
+            grad.name = self.name and f"{self.name}.grad"
+            # The leaf keeps this very tensor from now on, and so sees `grad *= 2`.
+            setattr(self.origin, "grad", grad)  # noqa: B010
+        return grad
 
     @grad.setter
     def grad(self, value: ParallelTensor | None) -> None:
-        if isinstance(self.origin, Leaf):
+        if value is not None and value is self.grad:
+            value.origin = None  # it has been changed in place, as by `w.grad += decay * w`
+        elif isinstance(self.origin, Leaf):
             self.origin.grad = None if value is None else self._as_gradient(value)
         elif value is not None:
             raise UsageError("only a tensor that was made with requires_grad=True has a grad")
@@ -297,25 +340,37 @@ class ParallelTensor(_Methods["ParallelTensor"]):
 
     def detach(self) -> ParallelTensor:
         """The same values, cut off from autograd."""
-        detached = ParallelTensor.wrap(self.local, self.mesh, self.sharding)
-        detached.stand_in = self.stand_in
-        return detached
+        return as_view(self._with_same_values(None), self)
 
-    def _become(self, value: ParallelTensor) -> ParallelTensor:
-        """`x += ...`. A weight changes in place, and any other name is bound to a new tensor."""
-        if not self.is_parameter and not self._collects_gradients():
-            return value
-        if self.why_read_only:
-            raise UsageError(f"this weight is read-only, since {self.why_read_only}")
-        if recording.get() and value.requires_grad:
-            raise UsageError("change a weight inside `with ref3d.no_grad():`, or write x = x + ...")
-        if value.shape != self.shape:
-            raise UsageError(f"cannot store shape {value.shape} in a weight of shape {self.shape}")
-        self.local[...] = value.moved_to(self.sharding, "the result goes into the weight").local
+    # What ops/assigning.py needs
+
+    @property
+    def is_scalar(self) -> bool:
+        """Most of NumPy's results with no dims are numbers, which `+=` cannot change in place."""
+        return not (self.sharding.shape or self._is_array or self.is_parameter)
+
+    def with_kind(self, array: bool) -> ParallelTensor:
+        """Say whether this new tensor, if it has no dims, is an array in NumPy or a number."""
+        self._is_array = array
         return self
 
+    @property
+    def is_weight(self) -> bool:
+        return self.is_parameter or self._has_own_leaf
 
-def _shared_axes(mesh: Mesh, placements: Mapping[str, Placement]) -> tuple[str, ...]:
-    """Pipeline stages run different code, so they take no part unless the tensor spans them."""
-    spans_stages = placements.get(PIPELINE_AXIS, Replicate()) != Replicate()
-    return tuple(axis for axis in mesh.shape if axis != PIPELINE_AXIS or spans_stages)
+    def become(self, new: ParallelTensor, keep_origin: bool) -> None:
+        """Take over the values of `new`. The old array is left as it is, for backward."""
+        self.local = new.local
+        self.sharding = new.sharding
+        self.stand_in = new.stand_in
+        if not keep_origin:
+            self.origin = new.origin
+
+
+def as_operand(value: Any, mesh: Mesh) -> ParallelTensor:
+    """A plain array beside a tensor counts as replicated. A single number is taken on trust."""
+    array = as_numbers(value)
+    if array.ndim:
+        check_same_array("a plain array that is used beside a tensor", array, mesh)
+    whole = Sharding.of(array.shape, mesh.axes, None)
+    return ParallelTensor.own_part(array, mesh, whole)._made("from_dense", "", False)

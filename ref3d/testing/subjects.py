@@ -19,7 +19,8 @@ from ref3d.nn.module import Module, Parameter
 from ref3d.sharding.geometry import Sharding
 from ref3d.sharding.placements import Placement, Shard
 from ref3d.tensor import Mesh, ParallelTensor
-from ref3d.tensor.autograd import without_partial
+from ref3d.tensor.agreement import checking
+from ref3d.tensor.autograd import setting, without_partial
 from ref3d.testing.sharded import noise
 
 
@@ -147,7 +148,8 @@ class ByHand:
             return Outcome(outputs, {}, [])
         if len(outputs) != 1:
             raise UsageTypeError("with a backward, the function must return one array")
-        y = ParallelTensor.from_local(next(iter(results.values())), mesh, self.output)
+        with setting(checking, False):  # copies that differ are the kit's to report
+            y = ParallelTensor.from_local(next(iter(results.values())), mesh, self.output)
         g = ParallelTensor.from_dense(
             cotangent(y.shape, 0), mesh, without_partial(y.sharding).by_axis()
         )

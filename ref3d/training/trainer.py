@@ -35,6 +35,7 @@ from ref3d.pipeline.executor import Executor
 from ref3d.pipeline.stage import Microbatch, Stage
 from ref3d.sharding.geometry import PIPELINE_AXIS
 from ref3d.tensor import Mesh, ParallelTensor
+from ref3d.tensor.agreement import repeated
 from ref3d.tensor.autograd import recording, selective, setting
 from ref3d.tensor.random import Key, check_key
 from ref3d.trace.recorder import scope
@@ -176,6 +177,7 @@ class Trainer:
         with (
             self._phase(f"step {step}", "The ranks take one optimizer step", "step"),
             np.errstate(over=overflow, invalid=overflow),
+            repeated(self.mesh, "step"),
         ):
             inputs, targets = agreed_batch(self.mesh.comm, inputs=inputs, targets=targets)
             loss, norm, extra_losses, tallied = self._step(inputs, targets, step, lr)
@@ -278,7 +280,10 @@ class Trainer:
 
     def evaluate(self, inputs: Any, targets: Any) -> float:
         """The loss on this global batch, with dropout off, and without any extra losses."""
-        with self._phase("evaluate", "The ranks find the loss, by forward passes alone"):
+        with (
+            self._phase("evaluate", "The ranks find the loss, by forward passes alone"),
+            repeated(self.mesh, "evaluate"),
+        ):
             inputs, targets = agreed_batch(self.mesh.comm, inputs=inputs, targets=targets)
             microbatches = self._cut(inputs, targets, self.steps_taken, scale=1.0)
             losses = self._run(microbatches, training=False)
@@ -286,7 +291,10 @@ class Trainer:
 
     def predict(self, inputs: Any) -> Any:
         """The last layer's outputs for this global batch, whole on every rank, with dropout off."""
-        with self._phase("predict", "The ranks find the outputs, by forward passes alone"):
+        with (
+            self._phase("predict", "The ranks find the outputs, by forward passes alone"),
+            repeated(self.mesh, "predict"),
+        ):
             [inputs] = agreed_batch(self.mesh.comm, inputs=inputs)
             microbatches = cut_inputs(inputs, self.mesh, self.layout, self._seed)
             outputs = self._run(microbatches, training=False)

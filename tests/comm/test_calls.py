@@ -157,6 +157,22 @@ def test_bad_arguments_name_the_fix(call, kind, message):
     assert isinstance(caught.value.__cause__, kind)
 
 
+@pytest.mark.torch
+def test_a_pytorch_tensor_is_converted_or_else_refused_with_its_cause():
+    import torch
+
+    def program(comm):
+        mesh = ref3d.Mesh(comm, dp=2)
+        with pytest.raises(Ref3dError, match=r"this Tensor gives none.*detach"):
+            comm.all_reduce(torch.ones(2, requires_grad=True))
+        with pytest.raises(Ref3dError, match="out must be a numpy array"):
+            mesh.group().all_reduce(np.ones(2, np.float32), out=torch.ones(2))
+        x = ref3d.ParallelTensor.from_dense(torch.ones(2), mesh) + torch.ones(2)
+        return comm.all_reduce(torch.ones(2)).tolist(), x.local.tolist()
+
+    assert threads(program, 2) == [([2, 2], [2, 2])] * 2
+
+
 def test_lent_messages_survive_an_inbox_that_fills_while_a_rank_is_late():
     """Rank 0 holds rank 1's term, and cannot sum it, while both halves of its inbox fill up."""
 

@@ -48,7 +48,20 @@ def test_every_numpy_function_runs_on_paper_unless_it_needs_values():
             refused.add(case[0])
         else:
             assert found == expected, case
-    assert refused == {"allclose", "array_equal", "bincount", "flatnonzero", "nonzero"}
+    at_tensors = {"x+=y", "x[index]=y"}  # their steps assign at indices that are tensors
+    assert refused == {"allclose", "array_equal", "bincount", "flatnonzero", "nonzero", *at_tensors}
+
+
+def test_other_assignments_run_on_paper():
+    def run(mesh):
+        x = ParallelTensor.from_dense(np.ones((4, 6)), mesh, {"tp": Shard(0)}, requires_grad=True)
+        y = x * np.ones(6)
+        y[1:] += y[:-1]
+        y[y > 1] = 0
+        y[[0, 3], 2] = x[0, :2]
+        return described(y)
+
+    assert on_paper(run)[0] == on_mesh(run, dp=1, tp=2)[0]
 
 
 # Peers on paper are like the rank itself, which leaves out the one that puts all rows on the last.

@@ -3,6 +3,7 @@
 import itertools
 import json
 
+import ml_dtypes
 import numpy as np
 import pytest
 from support import ROOT, on_mesh, python
@@ -178,6 +179,63 @@ def test_a_python_number_is_rounded_before_it_is_compared_with_sixteen_bits(dtyp
     assert [bool(y) for y in (x == 0.1, x >= 0.1, np.less(0.1, x))] == [True, True, False]
 
 
+@pytest.mark.parametrize("name", ["float8_e5m2", "float8_e4m3fn", "float4_e2m1fn", "int4"])
+def test_a_dtype_that_cannot_hold_a_sum_is_refused(name):
+    dtype = getattr(ml_dtypes, name)
+    ones = np.ones(100, dtype)
+    x = dense(np.ones(100))
+    for action in (
+        lambda: dense(ones),
+        lambda: x.astype(dtype),
+        lambda: x.sum(dtype=dtype),
+        lambda: x + ones,
+        lambda: x.mesh.comm.all_reduce(ones),
+        lambda: x.mesh.comm.reduce_scatter(ones),
+    ):
+        with pytest.raises(Ref3dError, match=name):
+            action()
+
+
+@pytest.mark.parametrize(
+    "code",
+    [
+        lambda x: x.sum(1) * np.inf,
+        lambda x: x.sum(1) / 0,
+        lambda x: np.array([-np.inf, 2]) * x.sum(1),
+        lambda x: x.sum(1) / np.array([2, 0]),
+        lambda x: x.sum(1) @ np.array([[np.inf, 1], [1, 1]]),
+    ],
+)
+def test_a_pending_sum_is_taken_before_it_meets_infinity(code):
+    terms = np.array([[3.0, -2.0], [0.0, 5.0]])
+
+    def program(mesh):
+        with np.errstate(all="ignore"):
+            y = code(dense(terms, mesh, {"dp": BY_ROW, "tp": BY_COLUMN}))
+            return y.to_dense().tolist(), code(terms).tolist()
+
+    for found, expected in on_mesh(program, dp=2, tp=2):
+        assert found == expected
+
+
+def test_a_term_that_overflows_float16_is_refused():
+    def program(mesh):
+        return float(dense(np.float16([6e4, 6e4, -6e4, -6e4]), mesh, {"tp": BY_ROW}).sum())
+
+    assert program(Mesh()) == 0
+    with pytest.raises(Ref3dError, match="term of this sum is too large for float16"):
+        on_mesh(program, tp=2)
+
+
+def test_print_shows_this_ranks_values_and_sends_nothing():
+    def program(mesh):
+        x = dense([1, 2, 3], mesh, {"tp": BY_ROW})
+        shown = [str(x), f"{x.sum()}"]
+        return [text.splitlines()[1] for text in shown], mesh.comm.stats().bytes_sent.total()
+
+    assert on_mesh(program, tp=2) == [(["[1 2]", "3"], 0), (["[3]", "3"], 0)]
+
+
 def test_a_mean_and_a_variance_over_a_mask():
     def program(mesh):
         x = dense(X, mesh, {"tp": BY_ROW})
@@ -216,6 +274,9 @@ def test_a_mean_and_a_variance_over_a_mask():
         lambda x: np.clip(x.astype(np.int8), -200, 255) + np.add(x, [1, 2, 3], dtype="float32"),
         lambda x: np.nan_to_num(np.where(x > 9, np.nan, x).astype("f4"), nan=np.float64(np.inf)),
         lambda x: np.nansum(np.where(x > 9, np.nan, x), 0) + np.nanmean(np.where(x > 9, np.nan, x)),
+        lambda x: np.nan_to_num(np.where(x > 9, np.nan, x), nan=X[::-1], posinf=X[0]),
+        lambda x: np.isclose(x, 12, rtol=0, atol=X[:, :1] / 3),
+        lambda x: (x == None) + 2 * (x != None) + np.less(x, 4, dtype=bool),  # noqa: E711
         lambda x: np.concatenate(list(x)[::3]) + np.vstack(x)[0, 0],
     ],
 )
@@ -247,7 +308,7 @@ def test_a_dim_that_is_given_twice_is_refused_as_by_an_array():
 
 @pytest.mark.parametrize(
     "copy",
-    [np.copy, np.flip, np.sort, ParallelTensor.flatten, lambda x: x.astype(x.dtype)]
+    [np.copy, np.sort, ParallelTensor.flatten, lambda x: x.astype(x.dtype)]
     + [lambda x, f=f: f(x, 1) for f in (np.tile, np.repeat, np.roll, np.pad)]
     + [lambda x: np.take(x, 0), lambda x: np.astype(x, x.dtype), lambda x: np.concatenate([x])],
 )
@@ -284,7 +345,13 @@ def add_in_place(x):
         (lambda x: np.sum(x, out=np.zeros(())), TypeError, "assign the result"),
         (lambda x: np.exp(x, where=True), TypeError, r"use np\.where"),
         (lambda x: np.reshape(x, 6, order="F"), TypeError, r"takes only \(a, shape\)"),
-        (lambda x: x.__setitem__(0, 1), TypeError, r"np\.where\(mask, value, x\)"),
+        (lambda x: {0: 10}.get(x.argmax()), TypeError, r"x\.item\(\)"),
+        (lambda x: x in {1, 2}, TypeError, "cannot be the key"),
+        (lambda x: np.add(x, x, dtype=bool), TypeError, "cannot hold float64"),
+        (lambda x: np.var(x, ddof=1, correction=0), ValueError, "only one"),
+        (lambda x: np.clip(x, 0, 1, max=2), ValueError, "not both"),
+        (lambda x: np.nan_to_num(x, nan=np.ones(2)), ValueError, "cannot broadcast"),
+        (lambda x: x + np.ma.masked_less(np.ones(3), 0), TypeError, "filled"),
         (lambda x: x.sum(dim=1), TypeError, r"takes only \(a, axis,.*'dim'"),
         (lambda x: x.sum(0, True), TypeError, "keepdims by name"),
         (lambda x: x.var(0, False), TypeError, "keepdims by name"),

@@ -223,7 +223,8 @@ def test_a_frozen_weight_changes_in_place_unless_a_trainer_owns_it():
 def test_copies_that_start_differently_are_refused(axis, frozen):
     def layers(mesh):
         first, second = Use(mesh, USES["plain"]), Use(mesh, USES["plain"])
-        values = ParallelTensor.from_dense(np.eye(8) * mesh.coords[axis], mesh)
+        values = ParallelTensor.from_dense(np.eye(8), mesh)
+        values.local *= mesh.coords[axis]
         first.w = second.w = nn.Parameter(values, requires_grad=not frozen)
         return [first, second]
 

@@ -16,6 +16,8 @@ from ref3d import Mesh, ParallelTensor, Shard, nn
 from ref3d.models import GPT
 from ref3d.nn import ring_attention
 from ref3d.pipeline.stage import Stage
+from ref3d.tensor.agreement import checking
+from ref3d.tensor.autograd import setting
 from ref3d.testing.strategies import layouts, shapes, sharded_arrays
 from ref3d.training import Layout, Trainer
 
@@ -231,7 +233,8 @@ def test_each_mesh_has_its_own_grid(folder):
 
 def test_copies_that_have_drifted_apart_are_not_drawn_as_one(folder):
     def program(comm):
-        ParallelTensor.from_local(np.array([comm.rank // 2]), Mesh(comm, dp=3))
+        with setting(checking, False):  # or else from_local would refuse them
+            ParallelTensor.from_local(np.array([comm.rank // 2]), Mesh(comm, dp=3))
 
     _, page = record(folder, program, 3)
     shown = cells(*page.figures(page.steps[0])[1])

@@ -1,0 +1,290 @@
+"""`x += y` and `x[index] = y`. They change a tensor, but never an array.
+
+The new values are computed by ordinary ops, and the tensor then takes over their array and their
+place on the tape. So what backward has saved stays as forward saw it, and gradients pass through an
+assignment as through any other op.
+
+In NumPy, a write also changes every view of the same elements (tensor/aliases.py). Here:
+
+    what x is a view of     gets x's new values, so `for row in x: row /= 2` changes x
+    y, if it is a view      is taken anew, so `x[1:] = x[:-1]` works
+    any other               makes the write an error
+"""
+
+import gc
+from collections.abc import Container
+from functools import partial
+from typing import Any
+
+import numpy as np
+
+from ref3d.arrays import Array, Shape, is_float, namespace
+from ref3d.errors import OutOfRangeError, UsageError, UsageTypeError
+from ref3d.ops.choosing import where
+from ref3d.ops.indexing import check_same_indices, is_array, is_mask, parse_index, ranges_of
+from ref3d.ops.reordering import flip
+from ref3d.ops.views import broadcast_to, local_index
+from ref3d.sharding.geometry import Sharding, shape_of
+from ref3d.sharding.placements import Partial
+from ref3d.sharding.rules import Plan
+from ref3d.sharding.views import plan_slice
+from ref3d.tensor import ParallelTensor
+from ref3d.tensor.aliases import View, sharing_elements, view_of
+from ref3d.tensor.autograd import recording, without_partial
+from ref3d.tensor.context import Context
+from ref3d.tensor.fitting import fit
+from ref3d.tensor.library import FUNCTIONS, implements
+from ref3d.tensor.op import Op, takes_16_bits
+from ref3d.tensor.tensor import as_operand
+
+SEE = "See [changing a tensor](#changing-a-tensor)."
+
+
+@implements("x+=y", SEE)
+def update(x: ParallelTensor, name: str, y: Any) -> ParallelTensor:
+    """`x += y` and its kin, by the name of the ufunc."""
+    result = FUNCTIONS[name](x, y)
+    if x.is_scalar:  # as for a Python number, the name is bound to a new one
+        return result
+    if result.shape != x.shape:
+        raise UsageError(
+            f"cannot store shape {result.shape} in a tensor of shape {x.shape}; "
+            "to get a new tensor, write x = x + y for x += y"
+        )
+    are_floats = is_float(result.dtype) and is_float(x.dtype)  # NumPy has no kind for bfloat16
+    if not are_floats and not np.can_cast(result.dtype, x.dtype, "same_kind"):
+        raise UsageTypeError(
+            f"cannot store the {result.dtype} result of {name} in a tensor of {x.dtype}; "
+            "to get a new tensor, write x = x + y for x += y"
+        )
+    _write(x, None, result.astype(x.dtype, copy=False), y)
+    return x
+
+
+@implements("x[index]=y", SEE)
+def setitem(x: ParallelTensor, index: Any, y: Any) -> None:
+    if x.is_scalar:
+        raise UsageTypeError("this tensor is a single number, which has no elements to assign to")
+    given, _ = parse_index(index, x.shape)
+    _write(x, tuple(given), assigned(x, index, y), y)
+
+
+# Who changes
+
+
+def _write(x: ParallelTensor, index: Any, new: ParallelTensor, operand: Any) -> None:
+    """Give `x` the values `new`, which differ from its own at `index`. An error changes nothing."""
+    changes = {view_of(x): new}
+    view = view_of(x)
+    while view.is_traceable and view.base and (base := view.base.tensor()) is not None:
+        changes[view.base] = _with_view_replaced(base, view, changes[view])
+        view = view.base
+
+    tensors = {view: view.tensor() for view in changes}
+    for view, tensor in tensors.items():
+        _check_may_change(tensor, changes[view])
+        changes[view] = _lying_like(tensor, changes[view])
+    is_weight = any(tensor.is_weight for tensor in tensors.values())
+
+    is_shared = any(other is operand for other in sharing_elements(x, index))
+    if is_shared and (anew := _taken_anew(view_of(operand), changes)) is not None:
+        tensors[view_of(operand)] = operand
+        changes[view_of(operand)] = _lying_like(operand, anew)
+    _check_no_other_changes(x, index, changes)
+
+    for view, tensor in tensors.items():
+        tensor.become(changes[view], keep_origin=is_weight)
+
+
+def _check_no_other_changes(x: ParallelTensor, index: Any, changed: Container[View]) -> None:
+    def shapes_of_others() -> list[Shape]:
+        return [each.shape for each in sharing_elements(x, index) if view_of(each) not in changed]
+
+    if shapes_of_others():
+        gc.collect()  # garbage does not count, and each rank collects its own at other times
+        for shape in shapes_of_others():
+            raise UsageError(
+                f"cannot change this tensor of shape {x.shape} in place: in NumPy it could share "
+                f"elements with another, of shape {shape}, which is still in use and would change "
+                "too. Take a .copy() of one, `del` the other, or write x = x + y for x += y"
+            )
+
+
+def _with_view_replaced(base: ParallelTensor, view: View, new: ParallelTensor) -> ParallelTensor:
+    if view.index is None:
+        return new.transpose(np.argsort(view.order).tolist())
+    return assigned(base, view.index, new)
+
+
+def _taken_anew(view: View, changes: dict[View, ParallelTensor]) -> ParallelTensor | None:
+    """This view of the new values, if it can be traced back to a tensor that has some."""
+    if view in changes:
+        return changes[view]
+    base = _taken_anew(view.base, changes) if view.base and view.is_traceable else None
+    return None if base is None else view.of(base)
+
+
+def _check_may_change(x: ParallelTensor, new: ParallelTensor) -> None:
+    if x.why_read_only:
+        raise UsageError(f"this tensor is read-only, since {x.why_read_only}")
+    if x.is_weight and recording.get() and new.requires_grad:
+        raise UsageError("change a weight inside `with ref3d.no_grad():`, or write x = x + ...")
+
+
+def _lying_like(x: ParallelTensor, new: ParallelTensor) -> ParallelTensor:
+    """A tensor keeps its placements, except that a sum which has been taken stays taken."""
+    if new.sharding is x.sharding:
+        return new
+    pairs = zip(x.sharding.placements, new.sharding.placements)
+    placements = (now if before == Partial() else before for before, now in pairs)
+    return fit("a change in place", "result", new, x.sharding.with_placements(placements))
+
+
+# The new values
+
+
+def assigned(x: ParallelTensor, index: Any, y: Any) -> ParallelTensor:
+    """A new tensor: `x` as it is after `x[index] = y`."""
+    given, items = parse_index(index, x.shape)
+    value = _as_value(y, x)
+    arrays = [item for item in items if is_array(item)]
+    if not arrays:
+        return _assigned_by_slices(x, items, value)
+    check_same_indices(arrays, x)
+    are_whole = all(is_array(item) or item == slice(None) for item in items)
+    if len(arrays) == 1 and is_mask(arrays[0]) and are_whole and value.size == 1:
+        return _assigned_by_mask(x, items, value)
+    return _assigned_by_places(x, given, value)
+
+
+def _as_value(y: Any, x: ParallelTensor) -> ParallelTensor:
+    """In the dtype of `x`. An assignment casts whatever it is given, as 2.5 to 2."""
+    if y is None:
+        raise UsageTypeError("cannot assign None; a grad is None until backward has reached it")
+    if not hasattr(y, "dtype"):
+        try:
+            y = np.asarray(y, x.dtype)
+        except (ValueError, OverflowError, TypeError) as error:
+            raise UsageError(f"cannot assign {y!r:.80} to elements of {x.dtype}: {error}") from None
+    value = y if isinstance(y, ParallelTensor) else as_operand(y, x.mesh)
+    return value.astype(x.dtype, copy=False)
+
+
+def _fitted(value: ParallelTensor, shape: Shape) -> Shape:
+    """The shape of `value` with as many dims as `shape`, to which it must broadcast."""
+    padded = (1,) * len(shape) + value.shape
+    extra = padded[: value.ndim]
+    fitted = padded[value.ndim :]
+    if any(n != 1 for n in extra) or any(n not in (1, m) for n, m in zip(fitted, shape)):
+        raise UsageError(
+            f"cannot assign shape {value.shape} to the elements of shape {shape}; "
+            "counted from the right, each length must be the same, or 1"
+        )
+    return fitted
+
+
+# With slices, the value is cut like the part that it replaces, and each rank overwrites its own.
+
+
+@takes_16_bits
+@partial(Op, name="assignment")
+def overwrite(x: Array, value: Array, *, picked: tuple[range, ...], ctx: Context) -> Array:
+    out = x.copy()
+    out[local_index(picked, ctx.slices("x"))] = value
+    return out
+
+
+@overwrite.gradient("x")
+def _(g: Array, picked: tuple[range, ...], ctx: Context) -> Array:
+    grad = g.copy()
+    grad[local_index(picked, ctx.slices("x"))] = 0
+    return grad
+
+
+@overwrite.gradient("value")
+def _(g: Array, picked: tuple[range, ...], ctx: Context) -> Array:
+    return g[local_index(picked, ctx.slices("x"))]
+
+
+def _assigned_by_slices(
+    x: ParallelTensor, items: list[Any], value: ParallelTensor
+) -> ParallelTensor:
+    picked, shape, _ = ranges_of(items, x.shape)
+    lengths = iter(_fitted(value, shape))
+    of_items = [1 if isinstance(item, int) else next(lengths) for item in items]
+    value = value.reshape([n for n, item in zip(of_items, items) if item is not None])
+
+    # A falling slice would gather x. So the value is turned round instead.
+    falling = [dim for dim, along in enumerate(picked) if along.step < 0]
+    value = flip(value, [dim for dim in falling if value.shape[dim] > 1])
+    picked = tuple(along[::-1] if along.step < 0 else along for along in picked)
+
+    summed = without_partial(x.sharding)
+    part = plan_slice(summed, picked).result
+    operands = [x, broadcast_to(value, part.shape)]
+    return overwrite.apply(Plan((summed, part), summed), operands, {"picked": picked})
+
+
+def _assigned_by_mask(x: ParallelTensor, items: list[Any], value: ParallelTensor) -> ParallelTensor:
+    ranges_of(items, x.shape)  # which checks the mask's shape
+    [(first, mask)] = [(dim, item) for dim, item in enumerate(items) if is_array(item)]
+    later_dims = x.ndim - first - mask.ndim
+    return where(mask.reshape(mask.shape + (1,) * later_dims), value.reshape(()), x)
+
+
+# With any other index, every rank gets the indices and the value, and overwrites what it holds.
+
+
+@takes_16_bits
+@partial(Op, name="assignment")
+def scatter(x: Array, value: Array, *, places: tuple[Array, ...], sources: Array) -> Array:
+    out = x.copy()
+    out[places] = value[sources]
+    return out
+
+
+@scatter.gradient("x")
+def _(g: Array, places: tuple[Array, ...]) -> Array:
+    grad = g.copy()
+    grad[places] = 0
+    return grad
+
+
+@scatter.gradient("value")
+def _(g: Array, places: tuple[Array, ...], sources: Array, ctx: Context) -> Array:
+    grad = namespace(g).zeros(shape_of(ctx.slices("value")), g.dtype)
+    grad[sources] = g[places]
+    return grad
+
+
+def _assigned_by_places(
+    x: ParallelTensor, index: list[Any], value: ParallelTensor
+) -> ParallelTensor:
+    plain = tuple(
+        _on_every_rank(each) if isinstance(each, ParallelTensor) else each for each in index
+    )
+    try:  # for each dim, where along it each of the chosen elements is
+        chosen = [np.broadcast_to(at, x.shape)[plain] for at in np.indices(x.shape, sparse=True)]
+    except IndexError as error:
+        raise OutOfRangeError(f"cannot assign to a tensor of shape {x.shape}: {error}") from None
+    shape = chosen[0].shape
+    value = broadcast_to(value.reshape(_fitted(value, shape)), shape)
+    value = fit("assignment", "value", value, Sharding.of(shape, x.mesh.axes, {})).ravel()
+
+    # Of several values for one element, the last stays.
+    chosen = [at.ravel() for at in chosen]
+    _, from_the_end = np.unique(np.ravel_multi_index(chosen, x.shape)[::-1], return_index=True)
+    sources = value.size - 1 - from_the_end
+    for at, held in zip(chosen, x.slices):
+        sources = sources[(held.start <= at[sources]) & (at[sources] < held.stop)]
+
+    xp = x.mesh.xp
+    places = tuple(xp.asarray(at[sources] - held.start) for at, held in zip(chosen, x.slices))
+    options = {"places": places, "sources": xp.asarray(sources)}
+    summed = without_partial(x.sharding)
+    return scatter.apply(Plan((summed, value.sharding), summed), [x, value], options)
+
+
+def _on_every_rank(index: ParallelTensor) -> np.ndarray:
+    whole = Sharding.of(index.shape, index.mesh.axes, {})
+    return fit("assignment", "index", index, whole).to_dense()
