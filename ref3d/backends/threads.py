@@ -51,7 +51,7 @@ class Turns:
         self.over = threading.Event()
         self.lock = threading.RLock()  # lets the watching thread see a consistent state
         self._random = None if order_seed is None else random.Random(order_seed)
-        self.on_switch: Callable[[int | None, int], None] = lambda leaving, entering: None
+        self.on_switch: Callable[[int | None, int], None] | None = None
         # A rank's thread blocks on its gate, until its turn is put there.
         self._gates = [SimpleQueue[None]() for _ in range(size)]
 
@@ -69,7 +69,8 @@ class Turns:
                 return
             if self._random:
                 self.ready.rotate(self._random.randrange(len(self.ready)))
-            self.on_switch(self.running, self.ready[0])
+            if self.on_switch:
+                self.on_switch(self.running, self.ready[0])
             self.running = self.ready.popleft()
             self._gates[self.running].put(None)
 
@@ -182,6 +183,7 @@ def run(job: Job) -> list[Any]:
             raise
         finally:
             _join(threads)
+            turns.on_switch = None  # `turns` is in a cycle, and would keep the states alive
             random_states.swap(None, None)
     if turns.error:
         raise turns.error

@@ -1,6 +1,7 @@
 """List the backends and devices that work here, and what the others need."""
 
 import argparse
+import os
 
 from ref3d.backends import registry
 from ref3d.cli.terminal import console, table, to_json
@@ -18,6 +19,9 @@ def main(flags: argparse.Namespace) -> int:
             rows += [(name, d, registry.problem(name, d, 1)) for d in registry.load(name).devices]
         except UnavailableError as error:
             rows.append((name, None, str(error)))
+    if not hasattr(os, "fork"):
+        no_fork = "this system cannot fork, so threads runs in its place"
+        rows = [(name, device, no_fork if name == "shm" else why) for name, device, why in rows]
     if flags.json:
         keys = "backend", "device", "problem"
         print(to_json([dict(zip(keys, row), available=row[2] is None) for row in rows]))

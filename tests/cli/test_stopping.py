@@ -71,3 +71,15 @@ def test_a_live_run_keeps_its_metrics_file_to_itself(run):
     assert code == 2 and "another run is writing" in error
     steps = [json.loads(line)["step"] for line in Path("m").read_text().splitlines()]
     assert steps == list(range(1, len(steps) + 1))
+
+
+def test_a_rank_that_is_killed_while_saving_leaves_no_draft(run, monkeypatch):
+    Path("sitecustomize.py").write_text(
+        "import os, safetensors.numpy\n"
+        "safetensors.numpy.save_file = lambda *args: os.kill(os.getpid(), 9)\n"
+    )
+    monkeypatch.setenv("PYTHONPATH", os.getcwd())  # which only the ranks' new interpreter reads
+    os.mkdir("run")
+    code, _, error = run(f"{ENDLESS} --steps 1 --out run")
+    assert code == 3 and "SIGKILL" in error
+    assert os.listdir("run") == []

@@ -125,10 +125,12 @@ def test_verify_does_not_take_a_script_for_a_text(run):
     assert (code, out) == (2, "") and "ref3d run" in error
 
 
-def test_run_says_that_it_needs_fork(run, monkeypatch):
+def test_what_needs_fork_says_so(run, monkeypatch):
     monkeypatch.delattr(os, "fork", raising=False)
     code, _, error = run("run -n 2 a.txt")
     assert code == 2 and "cannot fork" in error
+    usable = {row["backend"] for row in json.loads(run("backends --json")[1]) if row["available"]}
+    assert "threads" in usable and "shm" not in usable
 
 
 def test_a_resume_drops_a_line_that_a_kill_tore(run):
