@@ -75,6 +75,7 @@ def test_under_zero_3_no_view_of_a_weight_outlives_its_layer(use, schedule, monk
     assert alive == [1] * 12  # three layers, two micro-batches, forward and backward
 
 
+@pytest.mark.posix
 @pytest.mark.parametrize("use", ["transposed", "cast"])
 def test_under_zero_3_a_steps_real_peak_is_a_fraction_of_the_model(use):
     class Wide(Use):
