@@ -22,7 +22,7 @@ INTERNAL = {
     "Parameter": "is_parameter",
     "Module": "around_call",
     "GPTConfig": "check_seq_len",
-    "Layout": "asked_microbatches dtype_of_gradient replicas shortened",
+    "Layout": "asked_microbatches dtype_of_gradient replicas shortened shown_axes",
 }
 
 

@@ -24,14 +24,13 @@ from ref3d.errors import UsageError
 from ref3d.inference import load_config
 from ref3d.models import GPTConfig
 from ref3d.planner import emit
-from ref3d.planner.estimate import USUAL_AXES
 from ref3d.planner.hardware import DATA_SHEETS
 from ref3d.planner.ranking import Ranking, rank, workload_of
 from ref3d.planner.space import CHOICES
 from ref3d.planner.workload import ATTENTIONS, default_attention
 from ref3d.sharding.drawing import format_size
 from ref3d.training import Layout
-from ref3d.training.layout import AXES
+from ref3d.training.layout import AXES, USUAL_AXES
 
 LONGEST_SEQUENCE = 4096  # by default, whatever a model's context
 

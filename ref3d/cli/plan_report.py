@@ -10,7 +10,7 @@ from rich.console import Console
 
 from ref3d.cli.flags import taken
 from ref3d.cli.terminal import table
-from ref3d.planner.estimate import Estimate, axes_of
+from ref3d.planner.estimate import Estimate
 from ref3d.planner.ranking import Ranking
 from ref3d.planner.space import CHOICES
 from ref3d.sharding.drawing import format_size
@@ -27,7 +27,7 @@ COMPUTE = {
 
 def show(out: Console, ranking: Ranking, flags: argparse.Namespace) -> None:
     rows = ranking.rows
-    axes = list(dict.fromkeys(axis for row in rows for axis in axes_of(row.layout)))
+    axes = list(dict.fromkeys(axis for row in rows for axis in row.layout.shown_axes))
     tables = {
         "A step": [_time_cells(row, axes, flags) for row in rows],
         "The bytes that a rank sends in it": [_traffic_cells(row, axes) for row in rows],

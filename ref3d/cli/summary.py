@@ -9,7 +9,8 @@ from rich.console import Console
 from ref3d.cli.terminal import console, table
 from ref3d.models import GPTConfig
 from ref3d.sharding.drawing import format_ranks, format_size
-from ref3d.sharding.geometry import OPTIONAL_AXES, all_coords
+from ref3d.sharding.geometry import all_coords
+from ref3d.training.layout import USUAL_AXES
 from ref3d.training.memory import model_state
 from ref3d.training.model import Model
 from ref3d.training.run import Run
@@ -32,7 +33,9 @@ def headline(run: Run, corpus: Corpus, model: Model) -> str:
     config, layout, schedule = run.config, run.layout, model.schedule
     parameters = sum(weight.numel() for weight in model.weights.values())
     name = layout.schedule if isinstance(layout.schedule, str) else "your own"
-    extras = "".join(f", {a}={n}" for a, n in layout.mesh_shape.items() if a in OPTIONAL_AXES)
+    extras = "".join(
+        f", {a}={layout.mesh_shape[a]}" for a in layout.shown_axes if a not in USUAL_AXES
+    )
     extras += f" ({layout.cp_method})" * (layout.cp > 1)
     extras += f", ZeRO {layout.zero}" * bool(layout.zero)
     extras += f", gradients in {layout.gradient_dtype}" * bool(layout.gradient_dtype)
@@ -50,6 +53,7 @@ def headline(run: Run, corpus: Corpus, model: Model) -> str:
 def show_layout(out: Console, run: Run, corpus: Corpus, model: Model) -> None:
     layout, rows = run.layout, []
     slots = slots_of_model(model, run.optimizer)
+    axes = [axis for axis in layout.mesh_shape if axis in layout.shown_axes]
     for rank, coords in enumerate(all_coords(tuple(layout.mesh_shape.items()))):
         pipeline_rank = model.pipeline_rank_at(coords)
         layers = _abridge([layer.name for layer in model.layers_of(pipeline_rank)])
@@ -57,11 +61,10 @@ def show_layout(out: Console, run: Run, corpus: Corpus, model: Model) -> None:
             each.sharding.local_size(coords) for each in model.weights_of(pipeline_rank)
         )
         state = model_state(model, coords, slots).model_state
-        rows.append([rank, *coords, layers, f"{parameters:,}", format_size(state)])
+        places = [at for axis, at in zip(layout.mesh_shape, coords) if axis in axes]
+        rows.append([rank, *places, layers, f"{parameters:,}", format_size(state)])
     out.print(headline(run, corpus, model), soft_wrap=True)
-    out.print(
-        table(["rank", *layout.mesh_shape, "layers", "parameters", "model state"], rows, ["layers"])
-    )
+    out.print(table(["rank", *axes, "layers", "parameters", "model state"], rows, ["layers"]))
     out.print()
     notes = console(stderr=True)
     if layout.tp > (run.config.kv_heads or run.config.heads):

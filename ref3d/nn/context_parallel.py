@@ -17,7 +17,7 @@ from ref3d.nn.heads import ScoreDropout
 from ref3d.nn.local_attention import local_attention
 from ref3d.nn.ring_attention import ring_attention
 from ref3d.nn.ulysses import ulysses_attention
-from ref3d.sharding.placements import Shard
+from ref3d.sharding.placements import Replicate, Shard
 from ref3d.tensor import ParallelTensor
 from ref3d.tensor.random import Key
 
@@ -39,13 +39,16 @@ def attend(
     dropout = ScoreDropout(drop, key, start) if drop else None
     if not _has_sharded_tokens(qkv):
         return local_attention(qkv, positions, window=window, dropout=dropout)
+    if qkv.mesh.shape[AXIS] == 1:  # a cut in one piece is none
+        whole = {AXIS: Replicate()}
+        if isinstance(positions, ParallelTensor):
+            positions = positions.redistribute(whole)
+        return local_attention(qkv.redistribute(whole), positions, window=window, dropout=dropout)
     if cp_method.get() == "ulysses":
         return ulysses_attention(qkv, positions, window, dropout, AXIS)
     return ring_attention(qkv, positions, window, dropout)
 
 
 def _has_sharded_tokens(qkv: ParallelTensor) -> bool:
-    if qkv.mesh.shape.get(AXIS, 1) == 1:
-        return False
-    placement = qkv.placements[AXIS]
+    placement = qkv.placements.get(AXIS)
     return isinstance(placement, Shard) and placement.dim == 1

@@ -39,16 +39,16 @@ def through_experts(
     up: ParallelTensor,
     down: ParallelTensor,
     *,
-    axis: str,
+    axes: tuple[str, ...],
     comm: Communicator,
     experts_of_ranks: Sequence[int],
     activation: Callable[[Any], Any],
 ) -> ParallelTensor:
     """x is [batch seq width], and `chosen` and `weights` are [batch seq k].
 
-    `comm` has the ranks on `axis`, as `mesh.group(axis)` has. It keeps counts on the host.
+    `comm` has the ranks on `axes`, as `mesh.group(*axes)` has. It keeps counts on the host.
     """
-    group = mesh.group(axis)
+    group = mesh.group(*axes)
     batch, seq, width = x.shape
     k = chosen.shape[-1]
 

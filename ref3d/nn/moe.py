@@ -27,8 +27,11 @@ from ref3d.nn.running import Tally, add_loss, add_tally, running
 from ref3d.sharding.geometry import PIPELINE_AXIS
 from ref3d.sharding.placements import Partial, Placement, Replicate, Shard
 from ref3d.tensor import Mesh, ParallelTensor
+from ref3d.tensor.arguments import check_mesh
 from ref3d.tensor.local_map import local_map
 from ref3d.tensor.random import Key
+
+EXPERT_AXIS = "ep"
 
 
 class MoE(Module):
@@ -36,7 +39,8 @@ class MoE(Module):
 
     A token's output is the weighted sum of its `experts_per_token` best experts', and of a shared
     MLP's if there is a `shared_hidden`. `balance_rate` is the balance loss's factor, by default
-    0.01, or the bias's step, by default 0.001.
+    0.01, or the bias's step, by default 0.001. The experts are shared out on `expert_axis`, which
+    by default is "ep" if the mesh has that.
     """
 
     def __init__(
@@ -58,7 +62,7 @@ class MoE(Module):
         dtype: Any = np.float32,
         requires_grad: bool = True,
         axis: str = DEFAULT_AXIS,
-        expert_axis: str = "ep",
+        expert_axis: str | None = None,
     ) -> None:
         for name, size in {"width": width, "hidden": hidden, "experts": experts}.items():
             whole_number(name, size, 1)
@@ -72,7 +76,9 @@ class MoE(Module):
         check_number("balance_rate", self.balance_rate)
         self.activation = swiglu if gated else gelu
         self.axis = axis
-        self.expert_axis = expert_axis
+        if expert_axis is None and EXPERT_AXIS in check_mesh(mesh).shape:
+            expert_axis = EXPERT_AXIS
+        self.expert_axes = () if expert_axis is None else (expert_axis,)
 
         seed = choose_seed(mesh, seed)
         normal = partial(Parameter.normal, dtype=dtype, requires_grad=requires_grad)
@@ -81,14 +87,14 @@ class MoE(Module):
         self.up = normal(
             (experts, hidden, 2, width) if gated else (experts, hidden, width),
             mesh,
-            {expert_axis: Shard(0), axis: Shard(1)},
+            {self.expert_axes: Shard(0), axis: Shard(1)},
             std=in_std,
             seed=(seed, "experts up"),
         )
         self.down = normal(
             (experts, width, hidden),
             mesh,
-            {expert_axis: Shard(0), axis: Shard(2)},
+            {self.expert_axes: Shard(0), axis: Shard(2)},
             std=hidden**-0.5 if out_std is None else out_std,
             seed=(seed, "experts down"),
         )
@@ -148,8 +154,10 @@ class MoE(Module):
     def _cuts_inside(self, x: ParallelTensor) -> dict[str, Placement]:
         """Each rank on `tp` needs every token, and those on `ep` need different ones."""
         cuts = _cuts_of_tokens(x) | {self.axis: Replicate()}
-        if not isinstance(cuts.get(self.expert_axis), Shard):  # as when generating text
-            cuts[self.expert_axis] = Shard(1, level=len(cuts))
+        for axis in self.expert_axes:
+            is_cut = isinstance(cuts.get(axis), Shard)
+            if not is_cut and x.mesh.group(axis).size > 1:  # as when generating text
+                cuts[axis] = Shard(1, level=len(cuts))
         return cuts
 
     def _apply_experts(
@@ -166,8 +174,8 @@ class MoE(Module):
             weights,
             self.up,
             self.down,
-            axis=self.expert_axis,
-            comm=x.mesh.group(self.expert_axis),
+            axes=self.expert_axes,
+            comm=x.mesh.group(*self.expert_axes),
             experts_of_ranks=self.up.sharding.pieces_along(0),
             activation=self.activation,
         )

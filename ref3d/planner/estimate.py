@@ -8,12 +8,9 @@ from ref3d.planner.exact import Exact
 from ref3d.planner.layers import Cut, Profiler
 from ref3d.planner.stages import most_rows, stages_of, total
 from ref3d.planner.timing import Clock, Timing, step_flops
-from ref3d.sharding.geometry import OPTIONAL_AXES
 from ref3d.training import Layout
 from ref3d.training.layout import AXES
 from ref3d.training.memory import Memory
-
-USUAL_AXES = ("tp", "pp", "dp")  # which a row names even if they have one rank
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -50,7 +47,7 @@ class Estimate:
     def flags(self) -> str:
         """The layout, for `ref3d train`. FILE stands for a schedule of one's own."""
         layout = self.layout
-        values: dict[str, object] = {axis: getattr(layout, axis) for axis in axes_of(layout)}
+        values: dict[str, object] = {axis: getattr(layout, axis) for axis in layout.shown_axes}
         name = layout.schedule if isinstance(layout.schedule, str) else "FILE"
         values |= {"microbatches": layout.microbatches, "schedule": name}
         if name in SCHEDULES and SCHEDULES[name][1] != 1:
@@ -72,10 +69,6 @@ class Estimate:
 
 def flag_of(name: str) -> str:
     return "--" + name.replace("_", "-")
-
-
-def axes_of(layout: Layout) -> list[str]:
-    return [*USUAL_AXES, *(axis for axis in OPTIONAL_AXES if getattr(layout, axis) > 1)]
 
 
 def estimate(clock: Clock, layout: Layout, timing: Timing | None = None) -> Estimate:
@@ -104,12 +97,12 @@ def estimate(clock: Clock, layout: Layout, timing: Timing | None = None) -> Esti
         # An allocator that runs out of room frees its spare blocks.
         buffer_bytes=buffers + int(max(0, min(slack, room))),
         memory_saving=_on_one_device(profiler, layout) / held.total,
-        bytes_sent={axis: max(each[axis] for each in sent) for axis in axes_of(layout)},
+        bytes_sent={axis: max(each[axis] for each in sent) for axis in layout.shown_axes},
         step_seconds=seconds,
         tflops_per_gpu=step_flops(profiler, layout.recompute) / gpu_seconds / 1e12,
         mfu=step_flops(profiler, "none") / gpu_seconds / clock.hardware.flops,
         bubble=max(0, 1 - sum(shares.values())),
-        communication_share={axis: shares[axis] for axis in axes_of(layout)},
+        communication_share={axis: shares[axis] for axis in layout.shown_axes},
         compute_share={name: share for name, share in shares.items() if name not in AXES},
     )
 

@@ -12,7 +12,7 @@ from ref3d.models import GPTConfig
 from ref3d.nn import cross_entropy
 from ref3d.pipeline.assignment import layers_per_stage
 from ref3d.planner import fitting, search, verdict
-from ref3d.planner.estimate import USUAL_AXES, Estimate, estimate
+from ref3d.planner.estimate import Estimate, estimate
 from ref3d.planner.hardware import DATA_SHEETS, Hardware, from_data_sheet, from_file
 from ref3d.planner.layers import Profiler
 from ref3d.planner.local import measure
@@ -22,7 +22,7 @@ from ref3d.planner.workload import ATTENTIONS, Workload, default_attention
 from ref3d.tensor import Mesh
 from ref3d.training import Layout
 from ref3d.training.batches import as_batch
-from ref3d.training.layout import AXES
+from ref3d.training.layout import AXES, USUAL_AXES
 from ref3d.training.loss_probe import Loss
 from ref3d.training.model import Layers
 

@@ -128,7 +128,7 @@ class Workload:
             everything = list(layers.values() if isinstance(layers, Mapping) else layers)
             return [everything[number] for number in numbers]
         config = self.config
-        if spare := -self.seq_len % mesh.shape.get("cp", 1):
+        if spare := -self.seq_len % mesh.shape["cp"]:
             config = replace(config, seq_len=max(config.seq_len, self.seq_len + spare))
         embedding = Embedding(mesh, config, 0)
         ends = {0: embedding, config.layers + 1: Head(mesh, config, embedding.tokens.weight, 0)}

@@ -12,7 +12,7 @@ The inner axis is Shard(0) in short, and in full Shard(0, sizes=(3, 2, 3, 2)).
 
 import itertools
 import math
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import replace
 from functools import lru_cache
 from typing import Any, ClassVar, TypeAlias
@@ -38,9 +38,6 @@ Slices: TypeAlias = tuple[slice, ...]
 # Along every other axis, the ranks run the same code on the same tensors. Along this one they run
 # different layers, so a tensor that is "replicated" on it exists only on the stage that made it.
 PIPELINE_AXIS = "pp"
-# A trainer's mesh has these axes only if they are larger than 1. So that one model runs under every
-# layout, they may be named on any mesh, and count as one rank where it lacks them.
-OPTIONAL_AXES = ("dp_replicate", "ep", "cp")
 
 
 @lru_cache(maxsize=64)
@@ -89,7 +86,7 @@ class Sharding:
         return f"{self.shape} {self.by_axis()}"
 
     @staticmethod
-    def of(shape: Shape, axes: Axes, placements: Mapping[str, Placement] | None) -> "Sharding":
+    def of(shape: Shape, axes: Axes, placements: Mapping[Any, Placement] | None) -> "Sharding":
         """Axes that `placements` leaves out are replicated."""
         return _replicated(shape, axes).updated({} if placements is None else placements)
 
@@ -99,7 +96,7 @@ class Sharding:
     def with_placements(self, placements: Iterable[Placement]) -> "Sharding":
         return normalised(self.shape, self.axes, tuple(placements))
 
-    def updated(self, placements: Mapping[str, Placement]) -> "Sharding":
+    def updated(self, placements: Mapping[Any, Placement]) -> "Sharding":
         """Change some axes. The others keep their placements."""
         try:
             return _updated(self, tuple(placements.items()))
@@ -189,7 +186,7 @@ def cuts_outside(placements: Sequence[Placement], axis: int) -> list[tuple[int, 
     return cuts[: cuts.index((axis, shard))]
 
 
-def check_placements(axes: Axes, placements: Mapping[str, Placement] | None) -> dict[str, Any]:
+def check_placements(axes: Axes, placements: Mapping[Any, Placement] | None) -> dict[str, Any]:
     if placements is None:
         return {}
     if not isinstance(placements, Mapping):
@@ -198,19 +195,30 @@ def check_placements(axes: Axes, placements: Mapping[str, Placement] | None) -> 
             f"not {placements!r}"
         )
     names = [name for name, _ in axes]
-    for name, placement in placements.items():
+    given = {}
+    for name, placement in each_axis(placements):
         if not isinstance(placement, Replicate | Shard | Partial):
             raise UsageTypeError(
                 f"the placement on axis {name!r} must be Replicate(), Shard(dim) or Partial(), "
                 f"not {placement!r}"
             )
         # The mesh with no axes takes any name, so that sharded code runs on it as its dense twin.
-        if names and name not in (*names, *OPTIONAL_AXES):
+        if names and name not in names:
             raise UsageError(
                 f"the mesh has no axis {name!r}; use one of {', '.join(names)}, "
                 f"or add {name}=1 to the mesh"
             )
-    return dict(placements)
+        if name in given:
+            raise UsageError(f"the placements name the axis {name!r} twice; give it one placement")
+        given[name] = placement
+    return given
+
+
+def each_axis(placements: Mapping[Any, Placement]) -> Iterator[tuple[str, Placement]]:
+    """A tuple of axes gives each of them the placement, as in {("dp", "ep"): Shard(0)}."""
+    for key, placement in placements.items():
+        for name in key if isinstance(key, tuple) else [key]:
+            yield name, placement
 
 
 @lru_cache(maxsize=16384)
@@ -266,7 +274,7 @@ def _updated(old: Sharding, changes: tuple[tuple[str, Placement], ...]) -> Shard
 
 
 def sharding_of_shards(
-    shapes: Mapping[Coords, Shape], axes: Axes, placements: Mapping[str, Placement] | None
+    shapes: Mapping[Coords, Shape], axes: Axes, placements: Mapping[Any, Placement] | None
 ) -> Sharding:
     """The sharding whose shards have these shapes: the inverse of `Sharding.local_shape`."""
     given = check_placements(axes, placements)

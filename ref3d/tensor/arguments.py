@@ -10,7 +10,7 @@ from ref3d.errors import UsageError, UsageTypeError, whole_number
 from ref3d.sharding.placements import Placement, positive_dim
 from ref3d.tensor.mesh import Mesh, lone_mesh
 
-Placements: TypeAlias = Mapping[str, Placement] | None
+Placements: TypeAlias = Mapping[Any, Placement] | None  # by an axis, or a tuple of them
 
 
 def check_mesh(mesh: Mesh | None, placements: Placements = None) -> Mesh:

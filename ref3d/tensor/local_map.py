@@ -28,7 +28,7 @@ import numpy as np
 
 from ref3d.arrays import Array, Shape, is_float, wide_dtype
 from ref3d.errors import UsageError, UsageTypeError
-from ref3d.sharding.geometry import PIPELINE_AXIS, Sharding, sharding_of_shards
+from ref3d.sharding.geometry import PIPELINE_AXIS, Sharding, each_axis, sharding_of_shards
 from ref3d.sharding.placements import Partial, Placement, Replicate
 from ref3d.tensor.agreement import check_copies
 from ref3d.tensor.autograd import Edge, Node, Regathered, recording
@@ -37,7 +37,7 @@ from ref3d.tensor.mesh import Mesh
 from ref3d.tensor.random import Draws
 from ref3d.tensor.tensor import ParallelTensor
 
-Placements = Mapping[str, Placement]
+Placements = Mapping[Any, Placement]
 
 # The testing kit sets this. It is then shown each output, with a name, and compares the copies
 # itself, so as to say where they differ.
@@ -139,7 +139,7 @@ class LocalMap:
 
     def _axes_on(self, mesh: Mesh) -> tuple[str, ...]:
         """Those whose ranks run the function together. Pipeline stages don't, unless told to."""
-        named = {axis for each in (*self._inputs, *self._outputs) for axis in each or ()}
+        named = {a for each in (*self._inputs, *self._outputs) for a, _ in each_axis(each or {})}
         return tuple(axis for axis in mesh.shape if axis != PIPELINE_AXIS or axis in named)
 
 

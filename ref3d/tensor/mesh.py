@@ -16,7 +16,7 @@ from ref3d.arrays import Array, to_host
 from ref3d.backends.threads import solo
 from ref3d.comm.communicator import Communicator
 from ref3d.errors import UsageError, UsageTypeError, whole_number
-from ref3d.sharding.geometry import OPTIONAL_AXES, Axes, Coords, Sharding, all_coords, coords_of
+from ref3d.sharding.geometry import Axes, Coords, Sharding, all_coords, coords_of
 from ref3d.tensor.random import Draws
 from ref3d.trace import values
 
@@ -80,7 +80,7 @@ class Mesh:
     def group(self, *axes: str) -> Communicator:
         """The ranks that differ from this one only along `axes`, in mesh order."""
         if axes not in self._groups:
-            unknown = [name for name in axes if name not in (*self.shape, *OPTIONAL_AXES)]
+            unknown = [name for name in axes if name not in self.shape]
             if self.shape and unknown:
                 raise UsageError(f"{self} has no axis {unknown[0]!r}; use {', '.join(self.shape)}")
             ordered = tuple(name for name in self.shape if name in axes)

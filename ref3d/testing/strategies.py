@@ -19,11 +19,10 @@ from ref3d.models import GPTConfig
 from ref3d.nn.context_parallel import CP_METHODS
 from ref3d.nn.routing import BALANCES
 from ref3d.pipeline.schedules import SCHEDULES
-from ref3d.sharding.geometry import OPTIONAL_AXES
 from ref3d.sharding.placements import Partial, Placement, Replicate, Shard, even_sizes
 from ref3d.testing.sharded import Sharded
 from ref3d.training import Layout
-from ref3d.training.layout import AXES, RECOMPUTE, ZERO_STAGES
+from ref3d.training.layout import AXES, RECOMPUTE, USUAL_AXES, ZERO_STAGES
 
 __all__ = ["gpt_runs", "layouts", "meshes", "placements", "shapes", "sharded_arrays"]
 
@@ -110,7 +109,7 @@ def layouts(draw: st.DrawFn, layers: int | None = None, max_ranks: int = 8) -> L
     fitting = [mesh for mesh in _all_meshes(AXES, max_ranks) if mesh["pp"] <= most]
     # Meshes with three or more real axes are few, so they get extra weight.
     rich = [mesh for mesh in fitting if sum(size > 1 for size in mesh.values()) >= 3]
-    usual = [mesh for mesh in fitting if all(mesh[axis] == 1 for axis in OPTIONAL_AXES)]
+    usual = [mesh for mesh in fitting if all(mesh[a] == 1 for a in AXES if a not in USUAL_AXES)]
     mesh: dict[str, Any] = draw(st.sampled_from(usual + fitting + rich * 4))
     room = min(3, most // mesh["pp"])
     names = [name for name, (_, fixed) in SCHEDULES.items() if (fixed or 1) <= room]

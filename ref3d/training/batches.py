@@ -23,7 +23,7 @@ from ref3d.pipeline.stage import Microbatch
 from ref3d.sharding.placements import Placement, Shard, consecutive, even_sizes, join_each
 from ref3d.tensor import Mesh, ParallelTensor
 from ref3d.tensor.random import Key
-from ref3d.training.layout import BATCH_AXES, CONTEXT_AXIS, SEQUENCE_AXIS, Layout
+from ref3d.training.layout import BATCH_AXES, CONTEXT_AXIS, SEQUENCE_AXIS, ZERO_AXIS, Layout
 
 Batch: TypeAlias = Tree  # of NumPy arrays, whose first dim is the batch
 
@@ -95,13 +95,16 @@ def _shard(array: np.ndarray, sizes: tuple[int, ...], mesh: Mesh, layout: Layout
         placements[CONTEXT_AXIS] = Shard(1)
         if layout.sequence_parallel:
             placements[SEQUENCE_AXIS] = Shard(1)
-    return ParallelTensor.from_dense(array, mesh, placements)
+    # A cut in one piece only costs time. The one on dp stays, so that one replica runs the same
+    # ops as each of many, and the planner can take it for them.
+    cuts = {a: cut for a, cut in placements.items() if mesh.shape[a] > 1 or a == ZERO_AXIS}
+    return ParallelTensor.from_dense(array, mesh, cuts)
 
 
 def _rows_by_replica(sizes: tuple[int, ...], mesh: Mesh) -> dict[str, Placement]:
     """With several batch axes, a piece on an outer one is the rows of all replicas inside it."""
     placements: dict[str, Placement] = {}
-    for axis in reversed([axis for axis in BATCH_AXES if axis in mesh.shape]):
+    for axis in reversed(BATCH_AXES):
         placements[axis] = Shard(0, sizes)
         sizes = join_each(sizes, mesh.shape[axis])
     return placements

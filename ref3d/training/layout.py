@@ -18,11 +18,11 @@ from ref3d.models.config import DTYPES
 from ref3d.nn.context_parallel import CP_METHODS
 from ref3d.pipeline import Schedule, make_schedule
 from ref3d.pipeline.schedules import check_schedule
-from ref3d.sharding.geometry import OPTIONAL_AXES
 from ref3d.tensor import Mesh
 
 # From the slowest to the fastest. Neighbouring ranks differ on tp, which talks the most.
 AXES = ("dp_replicate", "dp", "pp", "ep", "cp", "tp")
+USUAL_AXES = ("tp", "pp", "dp")  # which a report names even if they have one rank
 
 BATCH_AXES = ("dp_replicate", "dp", "ep")  # each rank on these has its own rows of the batch
 ZERO_AXIS = "dp"  # ZeRO shards over this one. Beside other batch axes, that is hybrid sharding.
@@ -99,8 +99,12 @@ class Layout:
 
     @property
     def mesh_shape(self) -> dict[str, int]:
-        sizes = {axis: getattr(self, axis) for axis in AXES}
-        return {axis: size for axis, size in sizes.items() if size > 1 or axis not in OPTIONAL_AXES}
+        return {axis: getattr(self, axis) for axis in AXES}
+
+    @property
+    def shown_axes(self) -> list[str]:
+        """Those that a table has columns for: the usual three, and any other with several ranks."""
+        return [*USUAL_AXES, *(a for a in AXES if a not in USUAL_AXES and getattr(self, a) > 1)]
 
     @property
     def world_size(self) -> int:

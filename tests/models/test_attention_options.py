@@ -38,7 +38,9 @@ oracle = partial(plain.llama, theta=27.0, scaling=SCALING, windows=[3, 12], scal
 assert_close = partial(np.testing.assert_allclose, rtol=1e-9, atol=1e-10)
 
 
-@pytest.mark.parametrize(("kernels", "axes"), [("tuned", {"tp": 2}), ("plain", {"cp": 3, "tp": 2})])
+@pytest.mark.parametrize(
+    ("kernels", "axes"), [("tuned", {"cp": 1, "tp": 2}), ("plain", {"cp": 3, "tp": 2})]
+)
 def test_logits_and_gradients_match_an_independent_model(kernels, axes, monkeypatch):
     use_kernels(kernels, monkeypatch)
 

@@ -8,7 +8,7 @@ from support import examples, on_mesh
 
 import ref3d
 from ref3d import Mesh, ParallelTensor, Ref3dError, Shard, nn
-from ref3d.testing import assert_matches_dense, from_module
+from ref3d.testing import Sharded, assert_matches_dense, from_module
 from ref3d.testing.strategies import meshes, sharded_arrays
 from ref3d.training import SGD, Layout, Trainer
 
@@ -229,3 +229,15 @@ def test_with_one_expert_for_each_token_the_router_still_learns():
 def test_mistakes_are_explained(action, message):
     with pytest.raises(Ref3dError, match=message):
         action()
+
+
+def test_on_a_mesh_with_no_ep_the_experts_stay_whole_unless_an_axis_is_named():
+    def build(mesh, **options):
+        return nn.MoE(mesh, 4, 6, 3, 2, dtype="float64", **options)
+
+    x = Sharded.random((2, 3, 4))
+    assert_matches_dense(from_module(build), x, mesh={"tp": 2})
+    named = from_module(lambda mesh: build(mesh, expert_axis="mine"))
+    assert_matches_dense(named, x, mesh={"mine": 2, "tp": 2})
+    with pytest.raises(ValueError, match="no axis 'ep'"):
+        build(Mesh(tp=1), expert_axis="ep")

@@ -15,7 +15,6 @@ from ref3d import ParallelTensor, Ref3dError, nn
 from ref3d.models import GPTConfig
 from ref3d.models.config import DTYPES
 from ref3d.planner import plan
-from ref3d.planner.estimate import USUAL_AXES
 from ref3d.planner.exact import Exact
 from ref3d.planner.hardware import from_data_sheet
 from ref3d.planner.layers import Cut, Profiler
@@ -106,7 +105,12 @@ def test_a_row_has_the_fullest_ranks_memory_and_the_busiest_stages_traffic(run, 
     pp = list(layout.mesh_shape).index("pp")
     firsts = [sent for at, _, sent in ranks if sum(at) == at[pp]]
     assert row.bytes_sent == {axis: max(sent[axis] for sent in firsts) for axis in row.bytes_sent}
-    assert row.bytes_sent.keys() == {*USUAL_AXES, *layout.mesh_shape}
+    assert row.bytes_sent.keys() == {
+        "tp",
+        "pp",
+        "dp",
+        *(a for a, n in layout.mesh_shape.items() if n > 1),
+    }
 
 
 def full_tree_batch(rows):

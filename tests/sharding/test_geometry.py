@@ -7,7 +7,7 @@ from hypothesis import strategies as st
 from nesting import nested_in_any_order
 from support import examples, on_mesh
 
-from ref3d import ParallelTensor, Partial, Ref3dError, Replicate, Shard, partition
+from ref3d import Mesh, ParallelTensor, Partial, Ref3dError, Replicate, Shard, partition
 from ref3d.sharding.geometry import Sharding, all_coords, sharding_of_shards
 from ref3d.sharding.moves import route
 from ref3d.testing.strategies import meshes, shapes
@@ -136,3 +136,21 @@ def test_a_partition_does_not_guess_its_axis():
         partition.by_row((4, 4), GRID)
     with pytest.raises(Ref3dError, match="two axes"):
         partition.by_block((4, 4), {"tp": 2})
+
+
+@pytest.mark.parametrize("axis", ["cp", "ep", "dp_replicate", "other"])
+def test_an_axis_that_the_mesh_lacks_is_refused(axis):
+    mesh = Mesh(tp=1)
+    for key in axis, ("tp", axis):
+        with pytest.raises(ValueError, match=f"no axis '{axis}'"):
+            ParallelTensor.zeros(4, mesh, {key: Shard(0)})
+    with pytest.raises(ValueError, match=f"no axis '{axis}'"):
+        mesh.group(axis)
+
+
+def test_a_tuple_of_axes_gives_each_the_placement_and_may_not_repeat_one():
+    axes = ("a", 2), ("b", 3), ("c", 2)
+    together = Sharding.of((7, 2), axes, {("a", "b"): Shard(0), "c": Shard(1)})
+    assert together is Sharding.of((7, 2), axes, {"a": Shard(0), "b": Shard(0), "c": Shard(1)})
+    with pytest.raises(ValueError, match="'b' twice"):
+        Sharding.of((7, 2), axes, {("a", "b"): Shard(0), "b": Shard(1)})

@@ -20,7 +20,7 @@ import ref3d
 from ref3d import ParallelTensor, Partial, RankError, Ref3dError, Shard, local_map, nn
 from ref3d.testing import DifferenceError, Sharded, assert_matches_dense, assert_trains_like_dense
 from ref3d.testing.strategies import layouts, meshes, sharded_arrays
-from ref3d.training import SGD, Layout
+from ref3d.training import BATCH_AXES, SGD, Layout
 
 dense = ParallelTensor.from_dense
 
@@ -96,8 +96,8 @@ def test_transfers_that_are_under_way_together_and_waited_for_in_any_order(tp):
     assert_matches_dense(halo, x, reference=lambda x: 2 * np.roll(x, 1) + 3 * np.roll(x, -1))
 
 
-def test_a_method_can_be_mapped_and_may_name_an_axis_that_a_layout_leaves_out():
-    batch = {"dp_replicate": Shard(0), "dp": Shard(0)}
+def test_a_method_can_be_mapped_and_may_name_the_batchs_axes_together():
+    batch = {BATCH_AXES: Shard(0)}
 
     class Rows:
         factor = 10
@@ -109,7 +109,8 @@ def test_a_method_can_be_mapped_and_may_name_an_axis_that_a_layout_leaves_out():
     def counted(mesh):
         return Rows().count(dense(np.ones(4), mesh)).to_dense()[0]
 
-    assert (on_mesh(counted, dp=2)[0], on_mesh(counted, dp_replicate=2, dp=2)[0]) == (21, 12)
+    layouts = Layout(), Layout(ep=2), Layout(dp_replicate=2, dp=2)
+    assert [on_mesh(counted, **each.mesh_shape)[0] for each in layouts] == [41, 21, 12]
 
 
 def test_what_needs_no_gradient_is_not_sent_back():

@@ -100,7 +100,7 @@ def test_a_steps_bytes_memory_sums_and_lines_are_the_runs_own(folder, layout, ex
 
     # A group's ranks differ on its axis alone, and stand on the trainer's mesh.
     for each in (each for each in page.in_order if each.get("axis", "world") != "world"):
-        [(axes, _)] = page.grids(each)
+        [(axes, _)] = page.grids(each) or [((), None)]  # one rank alone has no grid
         assert dict(axes) == {a: n for a in results[0][2] if (n := getattr(layout, a)) > 1}
         for group in each["groups"]:
             coords = [results[rank][2] for rank in group]
