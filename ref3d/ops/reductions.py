@@ -111,7 +111,8 @@ def count_of(a: ParallelTensor, axis: Any, keepdims: bool, where: Any) -> Any:
     """How many elements go into each result: one number, or with a mask, a tensor of them."""
     if where is True:
         return math.prod(a.shape[dim] for dim in check_dims(axis, a.ndim))
-    return broadcast_to(as_tensor_beside(where, a), a.shape).sum(axis, keepdims=keepdims)
+    mask = as_tensor_beside(where, a).astype(bool, copy=False)
+    return broadcast_to(mask, a.shape).sum(axis, keepdims=keepdims)
 
 
 @implements("count_nonzero", LEAVES_PARTIAL)

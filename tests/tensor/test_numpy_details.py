@@ -275,6 +275,7 @@ def test_a_mean_and_a_variance_over_a_mask():
         lambda x: np.nan_to_num(np.where(x > 9, np.nan, x).astype("f4"), nan=np.float64(np.inf)),
         lambda x: np.nansum(np.where(x > 9, np.nan, x), 0) + np.nanmean(np.where(x > 9, np.nan, x)),
         lambda x: np.nan_to_num(np.where(x > 9, np.nan, x), nan=X[::-1], posinf=X[0]),
+        lambda x: np.mean(x, 0, where=2) + np.var(x, 0, where=2),
         lambda x: np.isclose(x, 12, rtol=0, atol=X[:, :1] / 3),
         lambda x: (x == None) + 2 * (x != None) + np.less(x, 4, dtype=bool),  # noqa: E711
         lambda x: np.concatenate(list(x)[::3]) + np.vstack(x)[0, 0],
