@@ -51,13 +51,16 @@ def _comparison(name: str) -> Any:
     return compare
 
 
-def _along_dims(name: str) -> Callable[..., Any]:
-    def method(self: Any, axis: Dims = None, *args: Any, **options: Any) -> Any:
+def _reduction(name: str) -> Callable[..., Any]:
+    def reduce(
+        self: Any, axis: Dims = None, *args: Any, keepdims: bool = False, **options: Any
+    ) -> Any:
+        options["keepdims"] = keepdims
         return call_function(getattr(np, name), (self, axis, *args), options)
 
-    method.__name__ = method.__qualname__ = name
-    method.__doc__ = f"As `np.{name}`, which has the further arguments."
-    return method
+    reduce.__name__ = reduce.__qualname__ = name
+    reduce.__doc__ = f"As `np.{name}`, which has the further arguments."
+    return reduce
 
 
 class _Methods(Generic[Tensor]):
@@ -227,18 +230,20 @@ class _Methods(Generic[Tensor]):
 
     # Along dims
 
-    sum = _along_dims("sum")
-    mean = _along_dims("mean")
-    prod = _along_dims("prod")
-    max = _along_dims("max")
-    min = _along_dims("min")
-    argmax = _along_dims("argmax")
-    argmin = _along_dims("argmin")
-    var = _along_dims("var")
-    std = _along_dims("std")
-    any = _along_dims("any")
-    all = _along_dims("all")
-    cumsum = _along_dims("cumsum")
+    sum = _reduction("sum")
+    mean = _reduction("mean")
+    prod = _reduction("prod")
+    max = _reduction("max")
+    min = _reduction("min")
+    argmax = _reduction("argmax")
+    argmin = _reduction("argmin")
+    var = _reduction("var")
+    std = _reduction("std")
+    any = _reduction("any")
+    all = _reduction("all")
+
+    def cumsum(self, axis: int | None = None, dtype: Any = None) -> Tensor:
+        return FUNCTIONS["cumsum"](self, axis, dtype)
 
     def argsort(self, axis: int | None = -1, *args: Any, **options: Any) -> Tensor:
         return call_function(np.argsort, (self, axis, *args), options)

@@ -239,7 +239,7 @@ def test_print_shows_this_ranks_values_and_sends_nothing():
 def test_a_mean_and_a_variance_over_a_mask():
     def program(mesh):
         x = dense(X, mesh, {"tp": BY_ROW})
-        return np.mean(x, 0, where=x > 4).to_dense(), float(x.var(where=X > 4, ddof=1))
+        return np.mean(x, 0, where=2 * (x > 4)).to_dense(), float(x.var(where=X > 4, ddof=1))
 
     mean, variance = on_mesh(program, tp=3)[0]
     assert mean.tolist() == np.mean(X, 0, where=X > 4).tolist()
@@ -275,7 +275,6 @@ def test_a_mean_and_a_variance_over_a_mask():
         lambda x: np.nan_to_num(np.where(x > 9, np.nan, x).astype("f4"), nan=np.float64(np.inf)),
         lambda x: np.nansum(np.where(x > 9, np.nan, x), 0) + np.nanmean(np.where(x > 9, np.nan, x)),
         lambda x: np.nan_to_num(np.where(x > 9, np.nan, x), nan=X[::-1], posinf=X[0]),
-        lambda x: np.mean(x, 0, where=2) + np.var(x, 0, where=2),
         lambda x: np.isclose(x, 12, rtol=0, atol=X[:, :1] / 3),
         lambda x: (x == None) + 2 * (x != None) + np.less(x, 4, dtype=bool),  # noqa: E711
         lambda x: np.concatenate(list(x)[::3]) + np.vstack(x)[0, 0],
