@@ -1,4 +1,5 @@
 import json
+import os
 import re
 
 import pytest
@@ -33,6 +34,7 @@ def test_the_manuals_backend_conforms_and_trains(installed):
 def test_a_broken_plugin_is_listed_and_spoils_no_other(installed):
     rows = json.loads(python("-m", "ref3d", "backends", "--json").stdout)
     on_cpu = {row["backend"]: row for row in rows if row["device"] != "cuda"}
-    assert all(on_cpu[name]["available"] for name in ("shm", "threads", "queues"))
+    assert all(on_cpu[name]["available"] for name in ("threads", "queues"))
+    assert on_cpu["shm"]["available"] == hasattr(os, "fork")
     assert "absent:backend fails to load" in on_cpu["broken"]["problem"]
     assert re.search(r"^queues +cpu +yes", python("-m", "ref3d", "backends").stdout, re.M)
