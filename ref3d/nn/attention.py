@@ -40,12 +40,18 @@ from ref3d.nn.module import Module, choose_seed
 from ref3d.nn.norm import RMSNorm
 from ref3d.nn.rotary import check_rope_scaling, rotate
 from ref3d.tensor import Mesh, ParallelTensor
+from ref3d.tensor.agreement import checking
 from ref3d.tensor.op import custom_op, takes_16_bits
 from ref3d.tensor.random import Key
 
 # A long prompt attends this many queries at a time (chunked prefill), so that the memory for its
 # scores grows with its length, and not with the square of it.
 PREFILL_CHUNK = 256
+
+NOT_POSITIONS = (
+    "positions must count 0, 1, 2, ... in each document, since a token sees as many earlier ones "
+    "as its position says; start each document from 0, and give padding the position 0"
+)
 
 
 class CausalSelfAttention(Module):
@@ -193,6 +199,10 @@ def _checked_positions(given: Any, qkv: ParallelTensor) -> ParallelTensor:
             f"attention needs a position for each token, so shape {qkv.shape[:2]}, "
             f"not {positions.shape}"
         )
+    if checking.get() is not False and not qkv.mesh.move_on_paper:  # in a trainer, now and then
+        own = positions.local
+        counts_up = ((own[:, 1:] == own[:, :-1] + 1) | (own[:, 1:] <= 0)).all()
+        qkv.mesh.comm.endpoint.device.require(counts_up, UsageError(NOT_POSITIONS))
     return positions
 
 

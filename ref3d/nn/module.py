@@ -30,6 +30,7 @@ class Parameter(ParallelTensor):
     # Which matrices of a hidden layer it holds, for Muon: a word for each dim, such as "out in",
     # or None if it holds none. `training/matrices.py` explains the words.
     matrices: str | None
+    key: Key | None  # of the random numbers that it starts from, if it is drawn here
     source: Callable[[], Array]  # makes `local` when it is missing
     is_parameter = True
     __hash__ = object.__hash__  # a weight is a thing and not a value, so it may be a dict's key
@@ -63,7 +64,9 @@ class Parameter(ParallelTensor):
         def draw(slices: Slices) -> Array:
             return Field(key, lengths, slices).normal(mesh.xp, check_dtype(dtype), std)
 
-        return cls._lazy(draw, shape, mesh, placements, dtype, requires_grad)
+        weight = cls._lazy(draw, shape, mesh, placements, dtype, requires_grad)
+        weight.key = key
+        return weight
 
     @classmethod
     def full(
@@ -110,6 +113,7 @@ class Parameter(ParallelTensor):
         self.sharding = sharding
         self.dtype = dtype
         self.origin = None
+        self.key = None
         self.requires_grad = requires_grad
         self.decays = len(sharding.shape) > 1
         self.matrices = "out in" if len(sharding.shape) == 2 else None

@@ -26,12 +26,12 @@ class Executor:
     def __init__(
         self,
         schedule: Schedule,
-        stages: Mapping[int, Stage],
+        stages: Mapping[int, Any],  # each a Stage, or to run forward alone, anything with `forward`
         mesh: Mesh,
         microbatches: Sequence[Microbatch],
     ) -> None:
         self._schedule = schedule
-        self._stages = stages
+        self._stages: Mapping[int, Stage] = stages
         self._mesh = mesh
         self._microbatches = microbatches
         self._comm = mesh.group(PIPELINE_AXIS)

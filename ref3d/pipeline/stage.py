@@ -15,13 +15,16 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
+from ref3d.arrays import Array
 from ref3d.errors import UsageError
 from ref3d.nn.layer_tape import Gradients, LayerTape, call_on_own_tape, detached
 from ref3d.nn.module import Parameter
 from ref3d.nn.running import ExtraLoss, RunningMicrobatch, Tally
 from ref3d.nn.trees import Tree, leaves, tree_map
 from ref3d.pipeline.activations import Activations
+from ref3d.pipeline.repeating import check_repeats, glimpse
 from ref3d.tensor import Mesh, ParallelTensor
+from ref3d.tensor.agreement import checking
 from ref3d.tensor.autograd import Backward, Edge, Leaf, recording, setting
 from ref3d.tensor.random import Draws, Key
 from ref3d.trace.recorder import scope
@@ -60,6 +63,7 @@ class _Run:
     adds_loss: bool = False
     tape: LayerTape | None = None
     saved_input: Tree = None  # all that is kept of a layer to be recomputed
+    glimpse: list[Array] | None = None  # of its outputs, if recomputation is to be checked
     backward: Backward | None = None  # between B and W, it holds the weights' part
 
 
@@ -75,6 +79,7 @@ class Stage:
     gradients_done: Callable[[Layer], None]
     _runs: dict[Microbatch, list[_Run]] = field(default_factory=dict)
     _gave_one_tensor: set[Layer] = field(default_factory=set)  # one that needs a gradient
+    _known_to_repeat: set[Layer] = field(default_factory=set)
 
     def forward(self, microbatch: Microbatch, x: Tree) -> Tree:
         """The action F."""
@@ -118,13 +123,15 @@ class Stage:
 
     def _layer_forward(self, run: _Run, microbatch: Microbatch, x: Tree) -> Tree:
         if not recording.get():
-            return self._call(run.layer, microbatch, x)[0]
+            return call_layer(run.layer, microbatch, x, self.mesh)[0]
         if run.layer.recompute:  # keep only the input, and run the layer again in backward
             y, tape = self._call_for_values(run.layer, microbatch, x)
+            if checking.get() and run.layer not in self._known_to_repeat:
+                run.glimpse = glimpse(y)
             run.saved_input = tree_map(lambda each: detached(each, each.requires_grad), x)
             self.activations.hold(run, [each.local for each in leaves(x)])
         else:
-            y, tape = self._call(run.layer, microbatch, x)
+            y, tape = call_layer(run.layer, microbatch, x, self.mesh)
             self._keep(run, tape)
         run.inputs = len(tape.entries)
         run.adds_loss = bool(tape.extra_losses)
@@ -150,11 +157,6 @@ class Stage:
         self.activations.hold(run, [[g, *edge.saved.values()] for edge, g in postponed])
         return input_gradients
 
-    def _call(self, layer: Layer, microbatch: Microbatch, x: Tree) -> tuple[Tree, LayerTape]:
-        # Keys follow from the step and the layer's name, so recomputation draws the same masks.
-        draws = Draws((microbatch.key, layer.name), microbatch.first_row, microbatch.rows)
-        return call_on_own_tape(layer.name, layer.function, x, RunningMicrobatch(self.mesh, draws))
-
     def _call_for_values(
         self, layer: Layer, microbatch: Microbatch, x: Tree
     ) -> tuple[Tree, LayerTape]:
@@ -165,13 +167,16 @@ class Stage:
         """
         must_record = layer not in self._gave_one_tensor
         with setting(recording, must_record):
-            y, tape = self._call(layer, microbatch, x)
+            y, tape = call_layer(layer, microbatch, x, self.mesh)
         if isinstance(y, ParallelTensor) and y.requires_grad:
             self._gave_one_tensor.add(layer)
         return tree_map(lambda each: detached(each, each.requires_grad or not must_record), y), tape
 
     def _recompute(self, run: _Run, microbatch: Microbatch) -> LayerTape:
-        _, tape = self._call(run.layer, microbatch, run.saved_input)
+        y, tape = call_layer(run.layer, microbatch, run.saved_input, self.mesh)
+        if run.glimpse is not None:
+            check_repeats(run.layer.name, run.glimpse, glimpse(y), self.mesh)
+            self._known_to_repeat.add(run.layer)
         self._keep(run, tape)
         return tape
 
@@ -190,6 +195,12 @@ class Stage:
     def _forget(self, microbatch: Microbatch) -> None:
         del self._runs[microbatch]
         self.activations.count_microbatches(-1)
+
+
+def call_layer(layer: Layer, microbatch: Microbatch, x: Tree, mesh: Mesh) -> tuple[Tree, LayerTape]:
+    # Keys follow from the step and the layer's name, so recomputation draws the same masks.
+    draws = Draws((microbatch.key, layer.name), microbatch.first_row, microbatch.rows)
+    return call_on_own_tape(layer.name, layer.function, x, RunningMicrobatch(mesh, draws))
 
 
 def _check_no_hidden_weight(layer: Layer, tape: LayerTape, edges: list[Edge]) -> None:

@@ -23,8 +23,8 @@ from ref3d.tensor import Mesh
 from ref3d.training import Layout
 from ref3d.training.batches import as_batch
 from ref3d.training.layout import AXES, USUAL_AXES
-from ref3d.training.loss_probe import Loss
 from ref3d.training.model import Layers
+from ref3d.training.objective import Loss
 
 
 @dataclass(frozen=True)

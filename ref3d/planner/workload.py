@@ -24,8 +24,8 @@ from ref3d.sharding.placements import Shard
 from ref3d.tensor import Mesh
 from ref3d.training import Layout
 from ref3d.training.batches import Batch
-from ref3d.training.loss_probe import Loss
 from ref3d.training.model import Function, Layers, Model
+from ref3d.training.objective import Loss
 
 ATTENTIONS = ("fused", "plain")
 

@@ -24,6 +24,7 @@ from ref3d.training import Layout, NotFiniteError, Trainer
 from ref3d.training.batches import as_batch
 from ref3d.training.model import Layers
 from ref3d.training.objective import Loss
+from ref3d.training.probe import RowsInteractError
 
 # The absolute part is there because some true gradients, such as the key bias's, are zero.
 TOLERANCE = Tolerance(rtol=1e-9, atol=1e-10)
@@ -101,8 +102,9 @@ def compare_training(
                 weight.local, weight.dtype = _float64(weight.local), np.dtype(np.float64)
         return layers
 
-    def run(share_gradients: bool) -> tuple[list[StepReport], bool]:
+    def run(share_gradients: bool, trust_layers: bool = False) -> tuple[list[StepReport], bool]:
         sharded = Trainer(comm, in_float64, loss, layout=layout, **options)
+        sharded.probe.trusts_layers = trust_layers
         dense = Trainer(solo(), in_float64, loss, **options) if comm.rank == 0 else None
         reports: list[StepReport] = []
         for given in batches:
@@ -132,9 +134,16 @@ def compare_training(
                 return reports, True
         return reports, False
 
+    try:
+        reports, differs = run(share_gradients=False)
+    except RowsInteractError:  # say what would differ from dense, if these batches show it
+        reports, differs = run(share_gradients=False, trust_layers=True)
+        if not differs:
+            raise
+        return reports
+
     # Adam turns a gradient's rounding error into a step of up to lr × error / eps. So look at a
     # difference again with that cause removed. A fault shows both times.
-    reports, differs = run(share_gradients=False)
     if differs:
         again, still_differs = run(share_gradients=True)
         return reports if still_differs else again

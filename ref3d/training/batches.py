@@ -18,7 +18,7 @@ import numpy as np
 
 from ref3d.arrays import to_host
 from ref3d.errors import UsageError, UsageTypeError
-from ref3d.nn.trees import Tree, map_arrays, named_leaves, tree_map
+from ref3d.nn.trees import Tree, leaves, map_arrays, named_leaves, tree_map
 from ref3d.pipeline.stage import Microbatch
 from ref3d.sharding.placements import Placement, Shard, consecutive, even_sizes, join_each
 from ref3d.tensor import Mesh, ParallelTensor
@@ -62,17 +62,21 @@ def check_rows(batch: Batch, name: str, rows: int) -> None:
 
 def cut_inputs(inputs: Batch, mesh: Mesh, layout: Layout, key: Key) -> list[Microbatch]:
     """A small batch makes fewer micro-batches than asked for, rather than empty ones."""
-    # sizes[m][r] is the number of rows that replica r has in micro-batch m.
     rows_of_replicas = even_sizes(_count_rows(inputs, layout), layout.replicas)
     by_replica = [even_sizes(rows, layout.asked_microbatches) for rows in rows_of_replicas]
-    sizes = [each for each in zip(*by_replica) if any(each)]
+    sizes = [sum(each) for each in zip(*by_replica) if any(each)]
+    return [
+        as_microbatch(take_rows(inputs, rows), rows.start, mesh, layout, key)
+        for rows in consecutive(sizes)
+    ]
 
-    microbatches = []
-    for own_sizes, rows in zip(sizes, consecutive(map(sum, sizes))):
-        shard = partial(_shard, sizes=own_sizes, mesh=mesh, layout=layout)
-        tensors = tree_map(shard, take_rows(inputs, rows))
-        microbatches.append(Microbatch(tensors, rows.start, sum(own_sizes), key))
-    return microbatches
+
+def as_microbatch(
+    inputs: Batch, first_row: int, mesh: Mesh, layout: Layout, key: Key
+) -> Microbatch:
+    rows = len(leaves(inputs)[0])
+    shard = partial(_shard, sizes=even_sizes(rows, layout.replicas), mesh=mesh, layout=layout)
+    return Microbatch(tree_map(shard, inputs), first_row, rows, key)
 
 
 def _count_rows(inputs: Batch, layout: Layout) -> int:

@@ -23,11 +23,9 @@ from ref3d.nn.trees import Tree, tree_map
 from ref3d.pipeline.stage import Layer, Microbatch
 from ref3d.sharding.placements import consecutive
 from ref3d.tensor import Mesh, ParallelTensor
-from ref3d.tensor.autograd import recording
 from ref3d.training.batches import Batch, check_rows, take_rows
-from ref3d.training.loss_probe import Loss as Loss
-from ref3d.training.loss_probe import LossProbe
 
+Loss: TypeAlias = Callable[[Tree, Tree], ParallelTensor]
 Count: TypeAlias = Callable[[Any], Any]  # from some rows of the targets to a number
 
 NOT_A_MEAN = (
@@ -51,8 +49,8 @@ class Objective:
         self._ignore_index = ignore_index
         self._users_count = count
         self._mesh = mesh
-        self._is_known_mean = loss is cross_entropy and ignore_index == IGNORE_INDEX and not count
-        self._probe: LossProbe | None = None  # while the loss is being tested
+        # probe.py tests any other.
+        self.is_known_mean = loss is cross_entropy and ignore_index == IGNORE_INDEX and not count
 
     def attach(
         self, microbatches: list[Microbatch], targets: Batch, scale: float
@@ -61,24 +59,22 @@ class Objective:
         spans = consecutive(each.rows for each in microbatches)
         all_rows = spans[-1].stop
         check_rows(targets, "targets", all_rows)
-        counts = [self._count(targets, rows) for rows in spans]
+        counts = [self.count(targets, rows) for rows in spans]
         total = sum(counts)
         if len(spans) > 1 and self._users_count:
-            _check_adds_up(total, whole=self._count(targets, slice(0, all_rows)))
-        must_test = not self._is_known_mean and len(spans) > 1 and total > 0
-        self._probe = LossProbe(self._loss, targets, all_rows, self._mesh) if must_test else None
+            _check_adds_up(total, whole=self.count(targets, slice(0, all_rows)))
 
         attached = []
         for microbatch, rows, count in zip(microbatches, spans, counts):
             # Replicated, so that the loss can count its targets without asking other replicas.
             replicate = partial(ParallelTensor.from_dense, mesh=self._mesh)
             own_targets = tree_map(replicate, take_rows(targets, rows))
-            loss = Layer("loss", partial(self._mean_loss, own_targets, rows, count))
+            loss = Layer("loss", partial(self._mean_loss, own_targets, count))
             share = count / total * scale if count else 0.0
             attached.append(replace(microbatch, loss=loss, share=share, row_share=scale / all_rows))
         return attached
 
-    def _count(self, targets: Batch, rows: slice) -> float:
+    def count(self, targets: Batch, rows: slice) -> float:
         """How many targets count in these rows."""
         own = take_rows(targets, rows)
         if self._users_count:
@@ -89,9 +85,7 @@ class Objective:
             return int(np.count_nonzero(own != self._ignore_index))
         return own.size
 
-    def _mean_loss(self, targets: Tree, rows: slice, count: float, outputs: Tree) -> ParallelTensor:
-        if self._probe and recording.get():
-            self._probe.observe(outputs, rows)
+    def _mean_loss(self, targets: Tree, count: float, outputs: Tree) -> ParallelTensor:
         if count == 0:  # the user's mean may be 0 / 0, and 0 × NaN is no better
             return ParallelTensor.zeros((), self._mesh)
         value = self._loss(outputs, targets)
@@ -108,15 +102,8 @@ class Objective:
             )
         return value
 
-    def check_is_a_mean(self) -> None:
-        """The first time that it matters, test the loss. All ranks call this, after a forward."""
-        if self._probe is None:
-            return
-        evidence = self._probe.disproof(self._count)
-        self._probe = None
-        for found in filter(None, self._mesh.comm.share("loss check", evidence)):
-            raise UsageError(NOT_A_MEAN.format(evidence=found, ignore_index=self._ignore_index))
-        self._is_known_mean = True
+    def not_a_mean(self, evidence: str) -> UsageError:
+        return UsageError(NOT_A_MEAN.format(evidence=evidence, ignore_index=self._ignore_index))
 
 
 def _checked_count(value: Any) -> float:

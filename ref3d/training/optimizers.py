@@ -196,6 +196,10 @@ class AdamW(_Elementwise):
         check_learning_rate(self)
         check_number("weight_decay", self.weight_decay)
         check_number("eps", self.eps, 1e-30)
+        if np.shape(self.betas) != (2,):
+            raise UsageTypeError(
+                f"betas must be two numbers, such as (0.9, 0.99), not {self.betas}"
+            )
         for beta in self.betas:
             check_number("a beta", beta, 0, 1)
 

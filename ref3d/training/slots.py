@@ -61,7 +61,7 @@ def slots_of(weight: Parameter, name: str, optimizer: Optimizer) -> Slots:
         try:
             state = optimizer.init(seen_as(weight, name, _empty_shard(weight)))
         except _NeedsOtherShardsError:  # as for `weight.to_dense()`; make up a whole weight
-            state = optimizer.init(seen_as(weight, name, _made_up(weight)))
+            state = optimizer.init(seen_as(weight, name, made_up(weight)))
 
     source = f"{type(optimizer).__name__}.init"
     check_is_state(state, source, name)
@@ -129,6 +129,6 @@ def _empty_shard(weight: Parameter) -> ParallelTensor:
     return ParallelTensor.zeros(weight.shape, mesh, placements, dtype=wide_dtype(weight.dtype))
 
 
-def _made_up(weight: Parameter) -> ParallelTensor:
+def made_up(weight: Parameter) -> ParallelTensor:
     mesh = Mesh.unchecked(solo(), dict.fromkeys(weight.mesh.shape, 1))
     return Parameter.normal(weight.shape, mesh, seed=0, dtype=wide_dtype(weight.dtype)).detach()

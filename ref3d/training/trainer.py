@@ -40,7 +40,12 @@ from ref3d.tensor.autograd import recording, selective, setting
 from ref3d.tensor.random import Key, check_key
 from ref3d.trace.recorder import scope
 from ref3d.training import inspection, saving
-from ref3d.training.agreement import agreed_batch, check_same_weights
+from ref3d.training.agreement import (
+    agreed_batch,
+    check_same_setup,
+    check_same_values,
+    check_same_weights,
+)
 from ref3d.training.batches import Batch, cut_inputs
 from ref3d.training.checkpoint import Checkpoint
 from ref3d.training.gradients import SUM_GRADIENTS, Gradients
@@ -51,6 +56,7 @@ from ref3d.training.objective import Count, Loss, Objective
 from ref3d.training.optimizers import AdamW, Optimizer
 from ref3d.training.precision import LossScale, not_finite
 from ref3d.training.predictions import join_outputs
+from ref3d.training.probe import Probe
 from ref3d.training.tallies import Tallies
 from ref3d.training.tied import TiedWeights
 from ref3d.training.totals import (
@@ -134,10 +140,13 @@ class Trainer:
         with self._phase("build the model", "Each rank makes its own shards of its own layers"):
             self.weights = Weights(self.model, self._pipeline.rank, self.optimizer)
             check_same_weights(self.model, self.weights)
+            options = {"seed": seed, "clip": clip, "ignore_index": ignore_index}
+            check_same_setup(self.model, self.optimizer, options | {"loss_scale": loss_scale})
         own_layers = self.model.layers_of(self._pipeline.rank)
         self._gradients = Gradients(self.weights, own_layers, self.layout)
         self._tied = TiedWeights(self.model, self.weights)
         self._objective = Objective(loss, ignore_index, count, self.mesh)
+        self.probe = Probe(self.model, self.weights, self._objective)
         self._activations = Activations(self.mesh.recorder)
         self._stages = {
             number: Stage(
@@ -171,7 +180,7 @@ class Trainer:
         step = self.steps_taken + 1
         lr = self._learning_rate(step)
         began = perf_counter()
-        comm_before = self.mesh.comm.stats()
+        comm_before = self._traffic()
         # With a loss scale, an overflow is expected now and then, and is no cause for a warning.
         overflow: Any = "ignore" if self.loss_scale else None
         with (
@@ -179,12 +188,12 @@ class Trainer:
             np.errstate(over=overflow, invalid=overflow),
             repeated(self.mesh, "step"),
         ):
-            inputs, targets = agreed_batch(self.mesh.comm, inputs=inputs, targets=targets)
+            inputs, targets = agreed_batch(self.mesh.comm, lr, inputs=inputs, targets=targets)
             loss, norm, extra_losses, tallied = self._step(inputs, targets, step, lr)
         seconds = perf_counter() - began
         self.steps_taken = step
         self._seconds += seconds
-        self._comm_stats += self.mesh.comm.stats() - comm_before
+        self._comm_stats += self._traffic() - comm_before
         return StepResult(step, loss, norm, lr, seconds, extra_losses, tallied)
 
     def _step(
@@ -196,8 +205,7 @@ class Trainer:
 
         # Forward and backward. The gradients start to be summed while backward goes on.
         self._gradients.begin(len(microbatches))
-        losses = self._run(microbatches, training=True)
-        self._objective.check_is_a_mean()
+        losses = self._run(microbatches, inputs, targets, training=True)
 
         with self._phase(SUM_GRADIENTS, "Every copy of a weight gets the same, summed gradient"):
             self._gradients.finish()
@@ -231,7 +239,9 @@ class Trainer:
             microbatches = cut_inputs(inputs, self.mesh, self.layout, key=(self._seed, step))
             return self._objective.attach(microbatches, targets, scale)
 
-    def _run(self, microbatches: list[Microbatch], training: bool) -> list[Tree]:
+    def _run(
+        self, microbatches: list[Microbatch], inputs: Batch, targets: Batch | None, training: bool
+    ) -> list[Tree]:
         """Put the micro-batches through the pipeline. The last stage gets their outputs."""
         executor = Executor(self.model.schedule, self._stages, self.mesh, microbatches)
         try:
@@ -241,12 +251,16 @@ class Trainer:
                 setting(selective, self.layout.recompute != "none"),  # "full" includes it
                 setting(cp_method, self.layout.cp_method),
             ):
+                self.probe.check(microbatches, inputs, targets)  # that cutting the batch is right
                 return executor.run(backward=training)
         except BaseException:  # the caller may catch it, and step again
             for stage in self._stages.values():
                 stage.reset()
             self._activations.reset()
             raise
+
+    def _traffic(self) -> CommStats:
+        return self.mesh.comm.stats() - self.probe.traffic
 
     def _clipping(self, norm: float) -> float:
         """The factor that brings the gradient's norm down to `clip`."""
@@ -286,7 +300,7 @@ class Trainer:
         ):
             inputs, targets = agreed_batch(self.mesh.comm, inputs=inputs, targets=targets)
             microbatches = self._cut(inputs, targets, self.steps_taken, scale=1.0)
-            losses = self._run(microbatches, training=False)
+            losses = self._run(microbatches, inputs, targets, training=False)
             return sum_over_ranks(self.mesh, term_of_loss(microbatches, losses))[0]
 
     def predict(self, inputs: Any) -> Any:
@@ -297,7 +311,7 @@ class Trainer:
         ):
             [inputs] = agreed_batch(self.mesh.comm, inputs=inputs)
             microbatches = cut_inputs(inputs, self.mesh, self.layout, self._seed)
-            outputs = self._run(microbatches, training=False)
+            outputs = self._run(microbatches, inputs, None, training=False)
             return join_outputs(outputs, self._pipeline, root=self.model.schedule.owners[-1])
 
     # The state, out and in
@@ -325,6 +339,7 @@ class Trainer:
             shape = self.model.weights[name].shape
             if np.shape(array) != shape:
                 raise UsageError(f"weight {name} has shape {shape}, not {np.shape(array)}")
+        check_same_values(self.weights, weights, self.mesh.comm)
         for weight in self.weights:
             if weight.name in weights:
                 weight.assign(to_host(weights[weight.name]).__getitem__)

@@ -29,6 +29,7 @@ from ref3d.training.buckets import gradient_buckets, in_buckets
 from ref3d.training.model import Model
 from ref3d.training.optimizers import Optimizer, check_learning_rate, in_place_update
 from ref3d.training.slots import slots_of_model
+from ref3d.training.stateless import keeping_nothing
 from ref3d.training.updater import HeldState, MeshInRankOrder, Updater
 from ref3d.training.zero import Shardings, shardings_of
 
@@ -94,6 +95,7 @@ class Weights:
         self.optimizer = optimizer
         self._recorder = model.mesh.recorder
         self._in_place = in_place_update(optimizer)
+        self._is_optimizer_trusted = self._in_place is not None
         self.slots = slots_of_model(model, optimizer)  # of other stages' weights too
         self._optimizers_mesh = MeshInRankOrder(model.mesh)
         # Buckets are formed first, while each parameter still lies as the model has made it.
@@ -174,6 +176,13 @@ class Weights:
 
     def update(self, gradient_factor: float, lr: float, count: int) -> None:
         """Take the optimizer's `count`-th step, with the gradients times `gradient_factor`."""
+        if self._is_optimizer_trusted:
+            return self._update(gradient_factor, lr, count)
+        with keeping_nothing(self.optimizer, [weight.updater for weight in self.trained], lr):
+            self._update(gradient_factor, lr, count)
+        self._is_optimizer_trusted = True
+
+    def _update(self, gradient_factor: float, lr: float, count: int) -> None:
         step = self._updated_in_place if self._in_place else self._updated
         for bucket in self.buckets:  # one at a time, so that the model is never held twice
             updated = [step(weight, gradient_factor, lr, count) for weight in bucket]

@@ -20,10 +20,10 @@ def passes(monkeypatch):
     sizes = []
     run_forward = Trainer._run
 
-    def spy(trainer, microbatches, training):
+    def spy(trainer, *batch, training):
         if not training:
             sizes.append(trainer.mesh.comm.size)
-        return run_forward(trainer, microbatches, training)
+        return run_forward(trainer, *batch, training=training)
 
     monkeypatch.setattr(Trainer, "_run", spy)
     return sizes

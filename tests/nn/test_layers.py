@@ -237,3 +237,12 @@ def test_a_block_passes_on_its_deviations_and_being_frozen(make):
     deviations = [weight.local.std() for weight in weights]
     assert deviations == pytest.approx([2, 0, 0.1, 0], rel=0.05)
     assert not any(weight.requires_grad for weight in weights)
+
+
+@pytest.mark.parametrize("positions", [[1, 2, 1, 2], [0, 0, 1, 1], [0, 2, 4, 6]])
+def test_positions_that_would_let_documents_see_each_other_are_refused(positions):
+    layer = nn.CausalSelfAttention(Mesh(), 4, 2)
+    x = np.ones((1, 4, 4), np.float32)
+    assert layer(x, positions=np.array([[7, 8, 0, 1]])).shape == x.shape
+    with pytest.raises(ValueError, match="start each document from 0"):
+        layer(x, positions=np.array([positions]))

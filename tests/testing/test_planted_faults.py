@@ -18,6 +18,7 @@ from ref3d.comm import link
 from ref3d.nn import loss
 from ref3d.nn.layer_tape import LayerTape
 from ref3d.ops import along, elementwise, reductions
+from ref3d.pipeline import stage as stage_module
 from ref3d.pipeline.stage import Stage
 from ref3d.tensor import local_map, tensor
 from ref3d.tensor.context import Context
@@ -234,13 +235,14 @@ def random_numbers_by_local_index(right, field):
     return right(replace(field, slices=from_zero))
 
 
-@fault(check_training, Stage, "_call")
-def one_dropout_mask_for_all_microbatches(right, stage, layer, microbatch, x):
-    return right(stage, layer, replace(microbatch, first_row=0), x)
+@fault(check_training, stage_module, "call_layer")
+def one_dropout_mask_for_all_microbatches(right, layer, microbatch, *rest):
+    return right(layer, replace(microbatch, first_row=0), *rest)
 
 
 @fault(check_training, Stage, "_layer_backward")
 def recomputation_draws_a_new_mask(right, stage, run, microbatch, *rest):
+    run.glimpse = None  # or the trainer would see it first
     return right(stage, run, replace(microbatch, key=99), *rest)
 
 

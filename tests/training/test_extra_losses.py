@@ -71,7 +71,9 @@ def test_rows_in_which_no_target_counts_keep_their_extra_losses(layout, targets)
 def test_rows_whose_microbatch_adds_nothing_count_as_zero():
     class OnlyLarge(Penalty):
         def forward(self, x):
-            return super().forward(x) if x.to_dense().max() > 5 else x
+            if x.to_dense().max() > 5:
+                super().forward(x * (x > 5))
+            return x
 
     _, extra, weights = one_step(lambda mesh: [OnlyLarge(mesh, "a")], Layout(microbatches=5))
     assert (extra["a"], *weights) == pytest.approx((2, 1 - 2))

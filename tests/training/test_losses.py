@@ -46,6 +46,7 @@ NO_MEANS = {
     "ignores 0": (partial(nn.cross_entropy, ignore_index=0), PADDED, {}),
     "ignores what the trainer counts": (nn.cross_entropy, TARGETS, {"ignore_index": None}),
     "counts what the trainer ignores": (nn.cross_entropy, PADDED, {"ignore_index": 0}),
+    "a sum beside a mean": (lambda y, t: nn.cross_entropy(y, t) + len(y), TARGETS, {}),
     "a root of a mean": (lambda y, t: nn.cross_entropy(y, t).sqrt(), TARGETS, {}),
 }
 
@@ -67,6 +68,31 @@ def test_the_check_waits_for_a_batch_in_which_some_target_counts():
         trainer.step(INPUTS, TARGETS)
 
 
+@pytest.mark.parametrize("padding", [0, -1])
+def test_the_check_runs_again_when_padding_first_comes(padding):
+    loss = partial(nn.cross_entropy, ignore_index=padding)
+    trainer = Trainer(ref3d.Mesh().comm, rough_gpt(TINY), loss, layout=Layout(microbatches=2))
+    trainer.step(INPUTS, np.maximum(TARGETS, 1))
+    with pytest.raises(Ref3dError, match="not a mean"):
+        trainer.step(INPUTS, np.where(PADDED == 0, padding, PADDED))
+
+
+def test_one_ignored_target_in_any_microbatch_shows():
+    inputs, targets = np.zeros((32, 5), int), np.ones((32, 5), int)
+    targets[21, 3] = 7
+    loss = partial(nn.cross_entropy, ignore_index=7)
+    trainer = Trainer(ref3d.Mesh().comm, rough_gpt(TINY), loss, layout=Layout(microbatches=8))
+    with pytest.raises(Ref3dError, match=r"not a mean.* rows 20:24"):
+        trainer.step(inputs, targets)
+
+
+def test_evaluate_refuses_a_loss_that_is_no_mean():
+    loss = NO_MEANS["a sum"][0]
+    trainer = Trainer(ref3d.Mesh().comm, rough_gpt(TINY), loss, layout=Layout(microbatches=2))
+    with pytest.raises(Ref3dError, match="not a mean"):
+        trainer.evaluate(INPUTS, TARGETS)
+
+
 def with_noise(logits, targets):
     return nn.cross_entropy(nn.Dropout(0.5)(logits), targets)
 
@@ -82,6 +108,11 @@ def for_two_rows_alone(logits, targets):
         (partial(nn.cross_entropy, ignore_index=0), PADDED, {"ignore_index": 0}),
         (lambda y, t: 3 * nn.cross_entropy(y, t) + 1, TARGETS, {}),
         (lambda y, t: nn.cross_entropy(y.astype("bfloat16"), t), TARGETS, {}),
+        (
+            lambda y, t: (y - y.mean(2, keepdims=True)).mean(),
+            abs(TARGETS),
+            {},
+        ),  # 0, but for rounding
         (with_noise, TARGETS, {}),
         (for_two_rows_alone, TARGETS, {}),
     ],
@@ -90,7 +121,7 @@ def test_a_loss_that_is_a_mean_is_accepted(loss, targets, options):
     assert outcome(loss, targets, Layout(pp=2), **options) == {(None, 1)}
 
 
-def test_a_loss_may_communicate_and_evaluate_calls_it_only_on_real_rows():
+def test_a_loss_may_communicate_and_once_it_has_passed_sees_only_real_rows():
     def program(comm):
         seen = []
 
@@ -99,6 +130,8 @@ def test_a_loss_may_communicate_and_evaluate_calls_it_only_on_real_rows():
             return nn.cross_entropy(logits, targets)
 
         trainer = Trainer(comm, rough_gpt(TINY), loss, layout=Layout(dp=3, microbatches=2))
+        trainer.evaluate(INPUTS, TARGETS)
+        seen.clear()
         trainer.evaluate(INPUTS, TARGETS)
         return sum(seen), trainer.step(INPUTS, TARGETS).step
 

@@ -450,3 +450,58 @@ def test_only_an_optimizers_state_may_be_stored_as_integers(tmp_path):
     path.write_text(json.dumps(manifest | {"sha256": digest(manifest)}))
     with pytest.raises(RankError, match="is int64, and not floats"):
         with_trainer(lambda trainer: trainer.load(tmp_path / "c"), Layout(), SMALL)
+
+
+class CountsItsCalls(Optimizer):
+    lr = 0.1
+    calls = 0
+
+    def update(self, weight, grad, state, lr, step):
+        self.calls += 1
+        return weight - lr * grad / self.calls, {}
+
+
+class KeepsMomentum(Optimizer):
+    lr = 0.1
+
+    def __init__(self):
+        self.momentum = {}
+
+    def update(self, weight, grad, state, lr, step):
+        self.momentum[weight.name] = 0.9 * self.momentum.get(weight.name, 0) + grad
+        return weight - lr * self.momentum[weight.name], {}
+
+
+class KeepsALog(Lion):
+    def __init__(self):
+        self.log = []
+
+    def update(self, weight, grad, state, lr, step):
+        self.log.append((weight.name, grad))
+        return super().update(weight, grad, state, lr, step)
+
+
+@pytest.mark.parametrize("layout", [Layout(), Layout(pp=2, dp=2, zero=1)])
+@pytest.mark.parametrize(
+    ("make", "attribute"),
+    [
+        (CountsItsCalls, "calls"),
+        (KeepsMomentum, "momentum"),
+        (lambda: Halfway(CountsItsCalls()), "inner"),
+    ],
+)
+def test_state_in_an_optimizers_own_attributes_is_refused(make, attribute, layout):
+    [batch] = token_batches(SMALL, 2, steps=1)
+    with pytest.raises(
+        RankError, match=rf"update changes self\.{attribute}, .* keep it in the state"
+    ):
+        with_trainer(lambda trainer: trainer.step(*batch), layout, SMALL, optimizer=make())
+
+
+def test_an_optimizer_may_keep_a_log_which_has_only_the_real_calls():
+    optimizer = KeepsALog()
+    step = lambda trainer: trainer.step(*token_batches(SMALL, 2)[0])  # noqa: E731
+    with_trainer(step, Layout(tp=2), SMALL, optimizer=KeepsALog())
+    trainer = Trainer(Mesh().comm, rough_gpt(SMALL), nn.cross_entropy, optimizer=optimizer)
+    step(trainer)
+    assert sorted(name for name, _ in optimizer.log) == sorted(trainer.dense_weights())

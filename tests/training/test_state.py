@@ -72,7 +72,7 @@ def test_under_zero_3_no_view_of_a_weight_outlives_its_layer(use, schedule, monk
     assert_trains_like_dense(three_uses(USES[use]), squared_error, [(X, X)] * 2, layout)
     monkeypatch.setattr(Weight, "show", spy)
     run(three_uses(USES[use]), layout, lambda trainer: trainer.step(X, X))
-    assert alive == [1] * 12  # three layers, two micro-batches, forward and backward
+    assert alive == [1] * 3 * 2 * 3  # layers × micro-batches × the probe, forward and backward
 
 
 @pytest.mark.posix
@@ -266,3 +266,59 @@ def test_a_layer_may_be_a_frozen_dataclass():
 
     layers = lambda mesh: [Frozen(nn.Parameter.normal((8, 8), mesh))]  # noqa: E731
     assert_trains_like_dense(layers, squared_error, [(X, X)], Layout(dp=2, zero=3))
+
+
+def test_a_layer_that_does_not_repeat_itself_is_not_recomputed_in_silence():
+    def layers(mesh):
+        rng = np.random.default_rng(0)
+        return [Use(mesh, lambda x, w: (x @ w) * (rng.random(x.shape) < 0.5))]
+
+    assert run(layers, Layout(), lambda trainer: trainer.step(X, X).step) == [1]
+    with pytest.raises(RankError, match="layer 0 gave other values when it was recomputed"):
+        run(layers, Layout(recompute="full"), lambda trainer: trainer.step(X, X))
+
+
+def sharded_layers(mesh, seeds=(0, 1)):
+    """No two ranks on tp or pp hold a copy of anything."""
+    return [nn.ColumnParallelLinear(mesh, 8, 8, bias=False, seed=seed) for seed in seeds]
+
+
+def made_in_turn(mesh):
+    layers = sharded_layers(mesh, (None, None))
+    return layers[::-1] if mesh.comm.rank else layers
+
+
+@pytest.mark.parametrize("axis", ["tp", "pp"])
+@pytest.mark.parametrize(
+    ("layers", "options", "message"),
+    [
+        (sharded_layers, lambda rank: {"seed": rank}, "seed is 0 on rank 0, and 1 on rank 1"),
+        (sharded_layers, lambda rank: {"clip": 1 + rank}, "clip is 1 on rank 0"),
+        (sharded_layers, lambda rank: {"optimizer": SGD(1, rank / 2)}, "optimizer's momentum"),
+        (sharded_layers, lambda rank: {"optimizer": SGD(lambda _: rank)}, "learning rate is 0.0"),
+        (lambda m: sharded_layers(m, (0, m.comm.rank)), lambda _: {}, r"1\.weight .* the seed 1"),
+        (made_in_turn, lambda _: {}, "in one order"),
+    ],
+)
+def test_ranks_that_were_given_different_seeds_or_options_are_refused(
+    axis, layers, options, message
+):
+    def program(comm):
+        with pytest.raises(Ref3dError, match=message):
+            layout = Layout(**{axis: 2})
+            Trainer(comm, layers, squared_error, layout=layout, **options(comm.rank)).step(X, X)
+
+    ref3d.launch(program, 2, backend="threads")
+
+
+@pytest.mark.parametrize("layout", [Layout(dp=2), Layout(tp=2), Layout(dp=2, zero=3)])
+def test_load_weights_refuses_values_that_differ_between_ranks(layout):
+    def program(trainer):
+        before = trainer.dense_weights()
+        rank = trainer.mesh.comm.rank
+        for given in {"0.weight": np.full((8, 8), rank)}, {"0.weight": np.eye(8)} if rank else {}:
+            with pytest.raises(Ref3dError, match=r"different values of 0\.weight"):
+                trainer.load_weights(given)
+        np.testing.assert_equal(trainer.dense_weights(), before)
+
+    run(sharded_layers, layout, program)

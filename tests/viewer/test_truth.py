@@ -120,8 +120,9 @@ def test_a_hand_over_shows_the_rows_of_the_batch_that_each_rank_got(folder, layo
             self.weight = nn.Parameter.full(1, 1.0, mesh)
 
         def forward(self, x):
-            own = arrived.setdefault((x.mesh.comm.rank, self.stage), [])
-            own.append(x.local[:, 0, 0].astype(int).tolist())
+            if x.mesh.recorder:  # which is paused while the trainer tests the layers
+                own = arrived.setdefault((x.mesh.comm.rank, self.stage), [])
+                own.append(x.local[:, 0, 0].astype(int).tolist())
             return x * self.weight
 
     layout = replace(layout, recompute="none", stage_layers=None)
