@@ -33,7 +33,7 @@ from ref3d.arrays import Array, as_matrix
 from ref3d.errors import UsageError
 from ref3d.kernels import column_sums, replaceable
 from ref3d.nn.module import Module, Parameter
-from ref3d.ops.matmul import product
+from ref3d.ops.matmul import product, wide_product
 from ref3d.sharding.placements import Placement, Replicate, Shard
 from ref3d.sharding.rules import Rule
 from ref3d.tensor import Mesh, ParallelTensor
@@ -51,12 +51,6 @@ def linear_forward(x: Array, weight: Array, bias: Array | None) -> Array:
     if bias is not None:
         y += bias
     return y
-
-
-@replaceable
-def wide_product(a: Array, b: Array) -> Array:
-    """The same for a weight's gradient, which is a sum over tokens, and stays in 32 bits."""
-    return a @ b
 
 
 @takes_16_bits

@@ -24,6 +24,12 @@ def product(a: Array, b: Array) -> Array:
     return a @ b
 
 
+@replaceable
+def wide_product(a: Array, b: Array) -> Array:
+    """The same for what may be a weight's gradient: a sum over tokens, which stays in 32 bits."""
+    return a @ b
+
+
 @takes_16_bits
 @custom_op("... m k, ... k n -> ... m n", summed="k", linear="a b")
 def matmul(a: Array, b: Array) -> Array:
@@ -33,15 +39,16 @@ def matmul(a: Array, b: Array) -> Array:
 
 
 @matmul.gradient("a")
-def _(g: Array, b: Array) -> Array:
-    return product(g, b.swapaxes(-1, -2))
+def _(g: Array, b: Array, ctx: Context) -> Array:
+    may_be_a_weight = len(ctx.shape("a")) == 2
+    return (wide_product if may_be_a_weight else product)(g, b.swapaxes(-1, -2))
 
 
 @matmul.gradient("b")
 def _(g: Array, a: Array, ctx: Context) -> Array:
     if len(ctx.shape("b")) == 2:  # all of a's matrices met the same b
-        return product(as_matrix(a).T, as_matrix(g))
-    return product(a.swapaxes(-1, -2), g)
+        return wide_product(as_matrix(a).T, as_matrix(g))
+    return wide_product(a.swapaxes(-1, -2), g)
 
 
 SENDS = (

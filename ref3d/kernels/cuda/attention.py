@@ -54,8 +54,8 @@ def attention_backward(
     if band is None:
         chunked.attention_backward(g, q, k, v, mask, dropout, kept, out, totals)
         return
-    result = totals or (kept[0] if kept else fused.forward(q, k, v, band))
-    fused.backward(g, q, k, v, *result, band, out)
+    mixed, log_sum_exp = totals or (kept[0] if kept else fused.forward(q, k, v, band))
+    fused.backward(g, q, k, v, mixed, log_sum_exp, band, out)
 
 
 def _band_if_fused(q: Array, k: Array, mask: Any, dropout: Any) -> Band | None:
@@ -65,7 +65,8 @@ def _band_if_fused(q: Array, k: Array, mask: Any, dropout: Any) -> Band | None:
         return None
     _, _, group, _, head_dim = q.shape
     kind = Kind(q.device.id, q.dtype, group, head_dim, band._replace(window=band.window and WINDOW))
-    return band if _can_be_trusted(kind, type(mask)) else None
+    mask_type: Any = type(mask)
+    return band if _can_be_trusted(kind, mask_type) else None
 
 
 # The trial
