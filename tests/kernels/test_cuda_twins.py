@@ -4,6 +4,7 @@ A program runs twice: with the twins on the GPU, and with the definitions on the
 from the same rounded inputs. So the only error is the twin's own rounding.
 """
 
+import importlib
 import inspect
 import types
 
@@ -13,7 +14,6 @@ import pytest
 import ref3d.training  # noqa: F401, since it has definitions too
 from ref3d import Ref3dError
 from ref3d.arrays import as_dtype, is_float, wide_dtype
-from ref3d.backends.cuda import gpu_problem
 from ref3d.kernels import DEFINITIONS, cuda
 from ref3d.kernels.cuda.chunked_attention import CHUNK
 from ref3d.kernels.cuda.matmul import multiply
@@ -36,15 +36,6 @@ SHAPES = [(5, 16), (3, 13), (70, 264), (0, 8), (4, 0)]
 def covers(*names):
     COVERED.update(names)
     return pytest.mark.gpu
-
-
-@pytest.fixture
-def cupy():
-    if why := gpu_problem():
-        pytest.skip(why)
-    import cupy
-
-    return cupy
 
 
 @pytest.fixture(params=ROUNDING)
@@ -349,9 +340,14 @@ ATTENTIONS = {
 
 
 @covers("attention", "attention_backward")
-@pytest.mark.parametrize("drop", [0, 0.3])
 @pytest.mark.parametrize("backward", ["kept", "recomputed", "of a block"])
-def test_attention(agree, drop, backward):
+@pytest.mark.parametrize(("drop", "is_cut_up"), [(0, False), (0, True), (0.3, False)])
+def test_attention(agree, cudnn, monkeypatch, drop, backward, is_cut_up):
+    if is_cut_up:
+        choice = importlib.import_module("ref3d.kernels.cuda.attention")
+        monkeypatch.setattr(choice, "MOST_SCORES", 0)
+        monkeypatch.setattr(choice, "TILE", 64)
+
     def program(kernels, inputs):
         for (batch, seq, heads, group, head_dim), unusual in ATTENTIONS.values():
             keys = unusual.get("keys", seq)

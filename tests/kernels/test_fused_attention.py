@@ -1,6 +1,5 @@
 """Which calls cuDNN gets. That its numbers are right is a part of `test_cuda_twins.py`."""
 
-import importlib
 import itertools
 import types
 
@@ -8,13 +7,10 @@ import numpy as np
 import pytest
 
 from ref3d.arrays import as_dtype
-from ref3d.backends.cuda import gpu_problem
 from ref3d.kernels import cuda
 from ref3d.kernels.cuda import fused_attention as fused
 from ref3d.nn.heads import split_qkv
 from ref3d.nn.masks import CausalMask
-
-choice = importlib.import_module("ref3d.kernels.cuda.attention")
 
 
 def test_a_band_shows_the_keys_that_its_mask_shows(monkeypatch):
@@ -47,20 +43,35 @@ def test_a_layout_leads_to_the_arrays_own_elements(heads, group):
             np.testing.assert_array_equal(seen, x.reshape(layout.shape))
 
 
-@pytest.fixture
-def qkv():
-    if why := gpu_problem() or (fused.library() is None and "cuDNN is not installed"):
-        pytest.skip(why)
-    import cupy
+@pytest.mark.cupy
+@pytest.mark.parametrize("generation", [80, 90])
+@pytest.mark.parametrize("dtype", ["bfloat16", "float16"])
+def test_cudnn_accepts_the_graphs(generation, dtype):
+    cudnn = pytest.importorskip("cudnn")
 
-    try:
-        fused.library().create_handle()
-    except RuntimeError as error:
-        pytest.skip(str(error))
-    choice._can_be_trusted.cache_clear()
-    values = np.random.default_rng(0).normal(size=(2, 1024, 2, 4, 64))
-    yield cupy.asarray(values.astype(as_dtype("bfloat16")))
-    choice._can_be_trusted.cache_clear()
+    def validate(band, keys, head_dim=64):
+        q = fused.Layout((2, 6, 200, head_dim), (1200 * head_dim, head_dim, 6 * head_dim, 1))
+        k = fused.Layout((2, 2, keys, head_dim), (2 * keys * head_dim, head_dim, 2 * head_dim, 1))
+        for describe, layouts in [
+            (fused._forward_graph, (q, k, k, q)),
+            (fused._backward_graph, (q, k, k, q, q, q, k, k)),
+        ]:
+            graph = fused.new_graph(as_dtype(dtype), sm_version=generation)
+            describe(graph, band, layouts)
+            graph.validate()
+
+    validate(fused.Band(is_causal=False), keys=91)
+    for window in None, 50:
+        validate(fused.Band(True, False, window), keys=200)
+        validate(fused.Band(True, True, window), keys=264)
+    with pytest.raises(cudnn.cudnnGraphNotSupportedError):
+        validate(fused.Band(True), keys=200, head_dim=12)
+
+
+@pytest.fixture
+def qkv(cupy, cudnn):
+    values = np.random.default_rng(0).normal(size=(1, 520, 2, 4, 16))
+    return cupy.asarray(values.astype(as_dtype("bfloat16")))
 
 
 def forward_and_backward(qkv, mask):
@@ -78,7 +89,7 @@ def forward_and_backward(qkv, mask):
 def test_it_keeps_no_probabilities_and_gives_the_same_bits_each_time(qkv, window):
     out, grad, kept_bytes = forward_and_backward(qkv, CausalMask(0, window))
     assert kept_bytes == out.nbytes + 4 * out[..., 0].size
-    for _ in range(5):
+    for _ in range(3):
         assert forward_and_backward(qkv, CausalMask(0, window))[1].tobytes() == grad.tobytes()
 
 

@@ -2,7 +2,8 @@
 
 On a GPU, all but a matmul takes as long as its bytes need to travel. So each twin is one kernel
 that passes over its arrays once, where the definition makes a pass for each operation. Matmuls are
-cuBLAS's. No kernel uses atomics, so a result has the same bits every time.
+cuBLAS's, and most attention is cuDNN's. No kernel uses atomics, so a result has the same bits every
+time.
 
 Read `kernel.py` and `prelude.cuh` first. Every function imported here replaces the `@replaceable`
 function of the same name. CuPy is not imported, and nothing is compiled, until one is called.

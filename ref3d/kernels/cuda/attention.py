@@ -7,6 +7,8 @@ cuDNN compiles its kernels for the card that it finds, so no test can have tried
 a kind of call is first fused, both kernels therefore get one small problem of that kind.
 """
 
+import itertools
+import math
 import warnings
 from dataclasses import replace
 from functools import cache
@@ -18,6 +20,12 @@ from ref3d.arrays import Array, is_float, namespace, widen
 from ref3d.kernels.cuda import chunked_attention as chunked
 from ref3d.kernels.cuda import fused_attention as fused
 from ref3d.kernels.cuda.fused_attention import Band
+from ref3d.kernels.cuda.kernel import empty_like
+
+# cuDNN's deterministic backward may hold the gradients of all its scores, at 2 bytes each. So a
+# call with more is cut up: by sequences, then by heads, and then into tiles of queries × keys.
+MOST_SCORES = 2**28
+TILE = 4096
 
 
 def attention(
@@ -55,7 +63,58 @@ def attention_backward(
         chunked.attention_backward(g, q, k, v, mask, dropout, kept, out, totals)
         return
     mixed, log_sum_exp = totals or (kept[0] if kept else fused.forward(q, k, v, band))
-    fused.backward(g, q, k, v, mixed, log_sum_exp, band, out)
+    batch, heads, _, queries, _ = q.shape
+    keys = k.shape[-2]
+    is_small = math.prod(q.shape[:-1]) * keys <= MOST_SCORES
+    if is_small or (batch == heads == 1 and max(queries, keys) <= TILE):
+        fused.backward(g, q, k, v, mixed, log_sum_exp, band, out)
+    elif batch == heads == 1:
+        _backward_in_tiles(g, q, k, v, mask, out, mixed, log_sum_exp)
+    else:
+        for half in _halves(batch, heads):
+            dq, dk, dv = (gradient[half] for gradient in out)
+            operands = g[half], q[half], k[half], v[half]
+            attention_backward(
+                *operands, mask, None, None, (dq, dk, dv), (mixed[half], log_sum_exp[half])
+            )
+
+
+def _halves(batch: int, heads: int) -> list[tuple[slice, ...]]:
+    if batch > 1:
+        return [np.s_[: batch // 2, :], np.s_[batch // 2 :, :]]
+    return [np.s_[:, : heads // 2], np.s_[:, heads // 2 :]]
+
+
+def _backward_in_tiles(
+    g: Array,
+    q: Array,
+    k: Array,
+    v: Array,
+    mask: Any,
+    out: tuple[Array, Array, Array],
+    mixed: Array,
+    log_sum_exp: Array,
+) -> None:
+    """Each tile is as one block of a ring. Nearly all have one shape, and so share two graphs."""
+    sums = [namespace(q).zeros(x.shape, np.float32) for x in out]
+    for queries, some_keys in itertools.product(_tiles(q), _tiles(k)):
+        keys = mask.keys_seen(queries, some_keys)
+        if keys.start == keys.stop:
+            continue
+        rows, columns = np.s_[:, :, :, queries], np.s_[:, :, :, keys]
+        operands = q[rows], k[columns], v[columns]
+        terms = _room_for(*operands)
+        totals = mixed[rows], log_sum_exp[rows]
+        attention_backward(g[rows], *operands, mask.part(queries, keys), None, None, terms, totals)
+        for total, place, term in zip(sums, (rows, columns, columns), terms):
+            total[place] += term
+    for gradient, total in zip(out, sums):
+        gradient[...] = total
+
+
+def _tiles(x: Array) -> list[slice]:
+    length = x.shape[-2]
+    return [slice(start, min(length, start + TILE)) for start in range(0, length, TILE)]
 
 
 def _band_if_fused(q: Array, k: Array, mask: Any, dropout: Any) -> Band | None:
@@ -73,8 +132,7 @@ def _band_if_fused(q: Array, k: Array, mask: Any, dropout: Any) -> Band | None:
 
 QUERIES = 200  # more than one of cuDNN's tiles, and not a multiple of any
 WINDOW = 50
-# The two kernels differ by about 0.004 in bfloat16, and by 0.1 if a window is one token off.
-MOST_DIFFERENCE = 0.02
+MOST_DIFFERENCE = 0.02  # five roundings to bfloat16; a window that is one token off makes far more
 
 
 class Kind(NamedTuple):
@@ -126,8 +184,7 @@ def _distrust(kind: Kind, why: str) -> bool:
 
 
 def _room_for(q: Array, k: Array, v: Array) -> tuple[Array, Array, Array]:
-    xp = namespace(q)
-    return xp.empty_like(q), xp.empty_like(k), xp.empty_like(v)
+    return empty_like(q), empty_like(k), empty_like(v)
 
 
 def _is_close(found: Array, wanted: Array) -> bool:

@@ -83,8 +83,11 @@ def attention_backward(
     heads = q.shape[1]
     scale = 1 / math.sqrt(q.shape[-1])
     growth = 1 / (1 - dropout.p) if dropout else 1.0
-    log_sum_exp = dense(totals.log_sum_exp) if totals else None
-    expected = dense((widen(g) * widen(totals.out)).sum(-1)) if totals else None
+    log_sum_exp = expected = None
+    if totals:
+        mixed, log_sum_exp = totals
+        log_sum_exp = dense(log_sum_exp)
+        expected = dense((widen(g) * widen(mixed)).sum(-1))
     d_mixed = _stacked(g.astype(q.dtype, copy=False))
     queries, keys, values = _stacked(q), _stacked(k), _stacked(v)
     d_queries = xp.empty(queries.shape, q.dtype)
