@@ -151,13 +151,17 @@ class Probe:
         Executor(model.schedule, stages, model.mesh, trials).run(backward=False)
 
     def _judge(self, trials: Sequence[Trial]) -> None:
-        """Rounding may tip a layer's choice, as of an expert. But it won't do so time and again."""
+        """Rounding may tip a layer's choice for some token, as of an expert, but seldom.
+
+        One row can be in two trials, so it takes three.
+        """
+        often = min(len(trials), max(3, len(trials) // 4))
         times = Counter(layer for trial in trials for layer in trial.findings)
         own: dict[str | None, str] = {}
         for trial in trials:
-            for layer, evidence in trial.findings.items():
-                if layer is None or times[layer] >= max(2, len(trials) // 4):
-                    own.setdefault(layer, evidence)
+            for layer, finding in trial.findings.items():
+                if finding.is_certain or times[layer] >= often:
+                    own.setdefault(layer, finding.evidence)
         found = dict(chain(*self.model.mesh.comm.share("findings", tuple(own.items()))))
         for layer in self.model.functions:
             if layer in found:

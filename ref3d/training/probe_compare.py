@@ -20,12 +20,17 @@ class Rounding(NamedTuple):
     eps: float
     tolerance: float  # of `distance`
 
+    @property
+    def has_no_ties(self) -> bool:
+        """Whether two values are, in practice, never within a rounding error by chance."""
+        return self.eps < 1e-15
+
     @staticmethod
     def of(tree: Tree) -> "Rounding":
         """That of the narrowest floats in `tree`. Integers may have come from floats too."""
         size = min((x.dtype.itemsize for x in leaves(tree) if is_float(x.dtype)), default=4)
         if size <= 2:
-            return Rounding(2**-7, 2**-5)
+            return Rounding(2**-7, 2**-6)
         return Rounding(2**-23, 1e-4) if size == 4 else Rounding(2**-52, 1e-8)
 
 

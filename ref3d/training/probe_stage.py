@@ -28,6 +28,11 @@ class Ways(NamedTuple):
     both: Microbatch
 
 
+class Finding(NamedTuple):
+    evidence: str
+    is_certain: bool  # or else it may be a near tie, which rounding has tipped
+
+
 @dataclass(frozen=True, eq=False, kw_only=True)
 class Trial(Microbatch):
     """Its tree is a list, with a tree for each of the `ways`."""
@@ -36,10 +41,10 @@ class Trial(Microbatch):
     targets: Batch | None
     about: str
     # The evidence against each layer, by its name. None is the loss, or else the last outputs.
-    findings: dict[str | None, str] = field(default_factory=dict)
+    findings: dict[str | None, Finding] = field(default_factory=dict)
 
-    def find(self, layer: str | None, evidence: str) -> None:
-        self.findings.setdefault(layer, f"for {self.about}, {evidence}")
+    def find(self, layer: str | None, evidence: str, is_certain: bool = True) -> None:
+        self.findings.setdefault(layer, Finding(f"for {self.about}, {evidence}", is_certain))
 
 
 @dataclass
@@ -89,7 +94,9 @@ class ProbingStage:
                 continue
             wholes[name] = detached(joined(parts, whole, dim), whole.requires_grad)
             if self.tests_layers and (off := distance(wholes[name], whole)) > rounding.tolerance:
-                trial.find(layer.name, f"its {name} differs by {100 * off:.2g}%")
+                trial.find(
+                    layer.name, f"its {name} differs by {100 * off:.2g}%", rounding.has_no_ties
+                )
         return [*outputs[:2], with_leaves(outputs[-1], list(wholes.values())[:count])]
 
     def _call(self, layer: Layer, way: Microbatch, x: Tree) -> tuple[Tree, Named]:
@@ -112,7 +119,7 @@ class ProbingStage:
                 if parameter.requires_grad and local.size and abs(local).max() < NEARLY_ZERO:
                     weight = self.weights.of[parameter]
                     before[weight] = parameter.with_local(local)
-                    std = 1 / math.sqrt(max(parameter.shape)) if parameter.ndim > 1 else 1 / 2
+                    std = 1 / math.sqrt(max(parameter.shape)) if parameter.ndim > 1 else 1
                     noise = Field(weight.name, parameter.shape, parameter.slices)
                     weight.show(parameter.with_local(noise.normal(self.mesh.xp, local.dtype, std)))
             yield

@@ -1,6 +1,7 @@
 """Micro-batches give the result of the whole batch, or the model is refused."""
 
 import json
+from contextlib import nullcontext
 from dataclasses import replace
 from functools import partial
 
@@ -264,3 +265,16 @@ def test_the_kit_shows_the_difference_or_else_passes_the_refusal_on():
     unused = [lambda x: (x, centred(x)), lambda pair: pair[0]]
     with pytest.raises(ref3d.RankError, match="layer 0 gives rows other results"):
         check(lambda mesh: unused, batches=[(X, Y % 4)])
+
+
+@pytest.mark.parametrize(("dtype", "is_refused"), [("float64", True), ("float32", False)])
+def test_a_difference_for_one_row_alone_may_be_a_near_tie_except_in_float64(dtype, is_refused):
+    x = np.arange(1, 5, dtype=dtype)
+
+    def tipped(h):
+        return h + (h == 2) * (len(h) > 1)
+
+    layout = Layout(microbatches=4)
+    trainer = Trainer(Mesh().comm, lambda mesh: [tipped], nn.cross_entropy, layout=layout)
+    with pytest.raises(Ref3dError, match="layer 0") if is_refused else nullcontext():
+        assert trainer.predict(x).tolist() == x.tolist()
