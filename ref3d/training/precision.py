@@ -1,10 +1,15 @@
 """Dynamic loss scaling (Micikevicius et al. 2018).
 
 float16 flushes gradients below 6e-8 to zero. So backward starts from a multiple of the loss, as
-large as it can be without overflow, and the optimizer divides by it again. A step that overflows
-is skipped. With no scale to lower, skipping would cure nothing, and so that is an error.
+large as it can be without overflow, and the optimizer divides by it again.
+
+The usual answer to an overflow is to skip the step and halve the scale. But rounding, and so the
+layout, decides whether a gradient near 65,504 overflows, and one run would then train on a batch
+that another has lost. So by default a trainer halves the scale and takes the same step again.
+With no scale to lower, nothing would cure a gradient that is not finite, and so that is an error.
 """
 
+import math
 from dataclasses import dataclass, field, replace
 
 from ref3d.errors import Ref3dError, check_number, whole_number
@@ -30,6 +35,10 @@ class LossScale:
     @property
     def _is_least(self) -> bool:
         return self.value <= LEAST_SCALE
+
+    def _is_too_large(self, loss: float, norm: float) -> bool:
+        """Whether the scale itself may be why the gradient's norm is not finite."""
+        return self.value > 1 and math.isfinite(loss) and not math.isfinite(norm)
 
     def _after(self, overflowed: bool) -> "LossScale":
         if overflowed:

@@ -73,12 +73,23 @@ from ref3d.training.weights import Weights
 class StepResult:
     step: int  # from 1
     loss: float
-    grad_norm: float  # before clipping; not finite if the step overflowed its loss scale
+    grad_norm: float  # before clipping; not finite if the step was skipped for an overflow
     lr: float
     seconds: float
     extra_losses: dict[str, float]  # from `nn.add_loss`, by name; they are no part of `loss`
     # By each router's name, how often each expert was chosen.
     expert_loads: dict[str, np.ndarray] = field(compare=False)
+
+
+@dataclass(frozen=True)
+class _Found:
+    """What all ranks know after forward and backward."""
+
+    loss: float
+    norm: float
+    extra_losses: dict[str, float]
+    loads: dict[str, np.ndarray]
+    tallies: Tallies
 
 
 @dataclass(frozen=True)
@@ -105,7 +116,7 @@ class Trainer:
     `loss(outputs, targets)` returns the *mean* over the targets that count, and `count(targets)`
     says how many those are. By default they are an array's elements that are not `ignore_index`,
     or else the rows. `clip` limits the gradient's global norm. `seed` is for dropout. A
-    `loss_scale` is needed only by float16, which gets one by default.
+    float16 gets a `loss_scale` by default. With one of your own, a step that overflows is skipped.
     """
 
     def __init__(
@@ -161,6 +172,7 @@ class Trainer:
         }
 
         self.loss_scale = loss_scale or _default_loss_scale(self.model)
+        self._redoes_overflows = loss_scale is None
         self.steps_taken = 0
         self._updates = 0  # the steps that were not skipped
         self._last_scale = 1.0  # of the gradients that the weights hold
@@ -189,18 +201,27 @@ class Trainer:
             repeated(self.mesh, "step"),
         ):
             inputs, targets = agreed_batch(self.mesh.comm, lr, inputs=inputs, targets=targets)
-            loss, norm, extra_losses, tallied = self._step(inputs, targets, step, lr)
+            found = self._step(inputs, targets, step, lr)
         seconds = perf_counter() - began
         self.steps_taken = step
         self._seconds += seconds
         self._comm_stats += self._traffic() - comm_before
-        return StepResult(step, loss, norm, lr, seconds, extra_losses, tallied)
+        return StepResult(
+            step, found.loss, found.norm, lr, seconds, found.extra_losses, found.loads
+        )
 
-    def _step(
-        self, inputs: Batch, targets: Batch, step: int, lr: float
-    ) -> tuple[float, float, dict[str, float], dict[str, np.ndarray]]:
+    def _step(self, inputs: Batch, targets: Batch, step: int, lr: float) -> _Found:
+        found = self._find_gradients(inputs, targets, step, self.loss_scale)
+        if self._redoes_overflows:
+            found = self._until_they_fit(found, inputs, targets, step)
+        self._update(found, step, lr)
+        return found
+
+    def _find_gradients(
+        self, inputs: Batch, targets: Batch, step: int, loss_scale: LossScale | None
+    ) -> _Found:
         # In float16, backward starts from a multiple of the loss, so that small gradients survive.
-        scale = self._last_scale = self.loss_scale.value if self.loss_scale else 1.0
+        scale = self._last_scale = loss_scale.value if loss_scale else 1.0
         microbatches = self._cut(inputs, targets, step, scale)
 
         # Forward and backward. The gradients start to be summed while backward goes on.
@@ -220,19 +241,31 @@ class Trainer:
             loss, squared_norm, any_extra = sum_over_ranks(self.mesh, *own)
             extra_losses = sum_by_name(self.mesh, own_extra) if any_extra else {}
             tallied = tallies.sum_over_ranks(self.mesh) if any_extra else {}
-            loss /= scale
-            norm = math.sqrt(squared_norm) / scale
+        norm = math.sqrt(squared_norm) / scale
+        return _Found(loss / scale, norm, extra_losses, tallied, tallies)
 
+    def _update(self, found: _Found, step: int, lr: float) -> None:
+        overflowed = not math.isfinite(found.norm)
         with self._phase("update", "Each rank updates the weights that it answers for"):
-            if math.isfinite(norm):
+            if not overflowed:
                 self._updates += 1
-                self.weights.update(self._clipping(norm) / scale, lr, self._updates)
-                tallies.adjust_weights(tallied)
+                factor = self._clipping(found.norm) / self._last_scale
+                self.weights.update(factor, lr, self._updates)
+                found.tallies.adjust_weights(found.loads)
             elif not self.loss_scale or self.loss_scale._is_least:  # so a next try is no better
-                raise not_finite(self.model, self.weights, step, loss, norm)
+                raise not_finite(self.model, self.weights, step, found.loss, found.norm)
             if self.loss_scale:
-                self.loss_scale = self.loss_scale._after(overflowed=not math.isfinite(norm))
-        return loss, norm, extra_losses, tallied
+                self.loss_scale = self.loss_scale._after(overflowed)
+
+    def _until_they_fit(self, found: _Found, inputs: Batch, targets: Batch, step: int) -> _Found:
+        """After an overflow, find the gradients again at half the loss scale, while that may help."""
+        scale = self.loss_scale
+        while scale and scale._is_too_large(found.loss, found.norm):
+            scale = scale._after(overflowed=True)
+            found = self._find_gradients(inputs, targets, step, scale)
+        if math.isfinite(found.norm):  # or else the batch was at fault, and not the scale
+            self.loss_scale = scale
+        return found
 
     def _cut(self, inputs: Batch, targets: Batch, step: int, scale: float) -> list[Microbatch]:
         with self._phase("cut the batch", "Each replica takes its rows of each micro-batch"):

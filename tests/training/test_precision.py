@@ -113,6 +113,37 @@ def test_a_gradient_that_is_not_finite_raises_on_all_ranks_and_changes_nothing(l
     assert ranks == [(1, [0.75, 0.75])] * layout.world_size
 
 
+@pytest.mark.parametrize("layout", LAYOUTS)
+@pytest.mark.parametrize(("gradient", "scale"), [(65504 / 2**16, 2**16), (1, 2**15), (50, 2**10)])
+def test_by_default_a_step_is_the_same_on_either_side_of_an_overflow(layout, gradient, scale):
+    """Each row's output has this gradient, which times 65,536 just fits float16, or does not."""
+    x = np.full((2, 2), 2**-10, np.float16)
+
+    def program(trainer):
+        norm = trainer.step(x, x).grad_norm
+        return norm, trainer.loss_scale.value, trainer.dense_weights()["0.w"].tolist()
+
+    def loss(y, _):
+        return mean_of_rows(y.astype("float32"), _) * 2 * gradient
+
+    results = on_ranks(layout, program, scaling("float16"), loss, optimizer=SGD(1.0))
+    moved = 2 * gradient * 2**-10
+    expected = pytest.approx(moved * 2**0.5), scale, [np.float16(1 - moved)] * 2
+    assert results == [expected] * layout.world_size
+
+
+@pytest.mark.parametrize("bad", [np.nan, 60000])
+def test_a_batch_that_no_scale_can_save_is_skipped_and_halves_the_scale_once(bad):
+    x = np.float16([[1, bad]])
+
+    def loss(y, _):
+        return y.astype("float32").sum(1).mean() * 1e6
+
+    trainer = Trainer(ref3d.Mesh().comm, scaling("float16"), loss)
+    assert not np.isfinite(trainer.step(x, x).grad_norm)
+    assert (trainer.loss_scale.value, trainer.dense_weights()["0.w"].tolist()) == (2**15, [1, 1])
+
+
 def test_a_loss_scale_skips_steps_only_while_it_can_fall():
     x = np.float16([[1, np.nan]])
     options = {"loss_scale": LossScale(2**-22)}
