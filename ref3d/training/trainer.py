@@ -258,7 +258,7 @@ class Trainer:
                 self.loss_scale = self.loss_scale._after(overflowed)
 
     def _until_they_fit(self, found: _Found, inputs: Batch, targets: Batch, step: int) -> _Found:
-        """After an overflow, find the gradients again at half the loss scale, while that may help."""
+        """After an overflow, find the gradients again at half the scale, while that may help."""
         scale = self.loss_scale
         while scale and scale._is_too_large(found.loss, found.norm):
             scale = scale._after(overflowed=True)
