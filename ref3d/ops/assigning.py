@@ -84,7 +84,8 @@ def _write(x: ParallelTensor, index: Any, new: ParallelTensor, operand: Any) -> 
     for view, tensor in tensors.items():
         _check_may_change(tensor, changes[view])
         changes[view] = _lying_like(tensor, changes[view])
-    is_weight = any(tensor.is_weight for tensor in tensors.values())
+    # Under no_grad the tape does not see the write, and so the tensor keeps its place there.
+    is_unseen = not recording.get() or any(tensor.is_weight for tensor in tensors.values())
 
     is_shared = any(other is operand for other in sharing_elements(x, index))
     if is_shared and (anew := _taken_anew(view_of(operand), changes)) is not None:
@@ -93,7 +94,7 @@ def _write(x: ParallelTensor, index: Any, new: ParallelTensor, operand: Any) -> 
     _check_no_other_changes(x, index, changes)
 
     for view, tensor in tensors.items():
-        tensor.become(changes[view], keep_origin=is_weight)
+        tensor.become(changes[view], keep_origin=is_unseen)
 
 
 def _check_no_other_changes(x: ParallelTensor, index: Any, changed: Container[View]) -> None:

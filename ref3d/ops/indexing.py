@@ -22,7 +22,7 @@ from ref3d.ops.operands import along_one_dim, as_tensor_beside, as_tensors
 from ref3d.ops.reordering import reorder
 from ref3d.ops.views import moveaxis, take_ranges
 from ref3d.tensor import ParallelTensor
-from ref3d.tensor.agreement import check_same_array
+from ref3d.tensor.agreement import check_same_array, own_arrays
 from ref3d.tensor.aliases import as_view
 from ref3d.tensor.arguments import check_dims
 from ref3d.tensor.library import implements
@@ -211,7 +211,9 @@ def take_along_axis(arr: Any, indices: Any, axis: int | None = -1) -> ParallelTe
         raise UsageError(f"take_along_axis needs integer indices with {arr.ndim} dims, like arr")
     index = list(np.indices(arr.shape, sparse=True))  # every dim is walked through, but for one
     index[dim] = indices
-    return arr[*index]
+    check_same_indices([indices], arr)
+    with own_arrays():
+        return arr[*index]
 
 
 @implements("diagonal", LOOKS_UP)
@@ -220,7 +222,8 @@ def diagonal(a: ParallelTensor, offset: int = 0, axis1: int = 0, axis2: int = 1)
     offset = whole_number("offset", offset)
     corner = matrices[..., max(0, -offset) :, max(0, offset) :]
     side = min(corner.shape[-2:])
-    picked = as_view(corner[..., :side, :side][..., np.arange(side), np.arange(side)], a)
+    with own_arrays():
+        picked = as_view(corner[..., :side, :side][..., np.arange(side), np.arange(side)], a)
     picked.why_read_only = "it is a diagonal, as in NumPy; take a .copy() first"
     return picked
 
@@ -234,4 +237,5 @@ def diag(v: ParallelTensor, k: int = 0) -> ParallelTensor:
     k = whole_number("k", k)
     on_diagonal = np.eye(len(v) + abs(k), k=k, dtype=bool)
     by_row = pad(v, (max(0, -k), max(0, k)))[:, None]
-    return where(on_diagonal, by_row, v.dtype.type(0))
+    with own_arrays():
+        return where(on_diagonal, by_row, v.dtype.type(0))

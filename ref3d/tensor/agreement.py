@@ -12,13 +12,16 @@ So what repeats is checked the first two times, and from then on only now and th
 
 import contextlib
 import math
+import zlib
 from collections import defaultdict
-from collections.abc import Hashable, Mapping
+from collections.abc import Hashable, Iterable, Iterator, Mapping
 from contextvars import ContextVar
+from numbers import Number
+from typing import Any
 
 import numpy as np
 
-from ref3d.arrays import Array, checksum, is_float, to_host, widen
+from ref3d.arrays import Array, checksum, is_float, is_half, to_host, widen
 from ref3d.errors import UsageError
 from ref3d.sharding.drawing import format_ranks
 from ref3d.sharding.geometry import PIPELINE_AXIS, Sharding
@@ -95,6 +98,46 @@ def _summary(array: Array) -> str:
     return f"{described} with checksum {checksum(array):08x}"
 
 
+def own_arrays() -> contextlib.AbstractContextManager[None]:
+    """A block whose plain arrays ref3d has made from shapes alone, and so need no comparing."""
+    return setting(checking, False)
+
+
+# Single numbers, as in `x * scale`. To compare each at once would add a message to most ops.
+
+
+def note_numbers(mesh: Mesh, name: str, operands: Iterable[Any]) -> None:
+    if mesh.numbers_seen is not None:
+        mesh.numbers_seen += [(name, x) for x in operands if isinstance(x, Number)]
+
+
+@contextlib.contextmanager
+def comparing_numbers(mesh: Mesh) -> Iterator[None]:
+    """In a step that checks, the ranks of each stage compare those of this block, at its end."""
+    if not checking.get() or mesh.comm.size == 1:
+        yield
+        return
+    seen = mesh.numbers_seen = []
+    try:
+        yield
+    finally:
+        mesh.numbers_seen = None
+    own = tuple(f"{number} in {name}" for name, number in seen)
+    first_of_stage = mesh.group(*shared_axes(mesh, {})).members[0]
+    sums = mesh.comm.compare("numbers", (first_of_stage, len(own), zlib.crc32(repr(own).encode())))
+    for rank, (first, count, crc) in enumerate(sums):
+        first = mesh.comm.members.index(first)
+        # A rank that has run more ops, as for a print, cannot be held to the others one by one.
+        if count == sums[first][1] and crc != sums[first][2]:
+            lists = mesh.comm.compare("numbers", own if mesh.comm.rank in (first, rank) else ())
+            ours, theirs = next(two for two in zip(lists[first], lists[rank]) if two[0] != two[1])
+            raise UsageError(
+                f"a number beside a tensor must be the same on every rank, but rank {first} has "
+                f"{ours} where rank {rank} has {theirs}. Draw it from one seed on all ranks, and "
+                "compute it from whole tensors, not from their `local` parts"
+            )
+
+
 # Parts that are said to be copies of one another
 
 
@@ -132,10 +175,17 @@ def check_copies(
 
 
 def _are_close(own: np.ndarray, first: np.ndarray) -> bool:
-    """In the upper half of their digits. Ranks may have added the same terms in other orders."""
+    """Ranks may have added the same terms in other orders, which leaves half of the digits.
+
+    16 bits have too few for that, and get three roundings. A single such number gets none: it is
+    most often a loss, and the ranks' own means of one are as close as that.
+    """
     one = own.real.dtype.type(1)
-    rtol = math.sqrt(float(np.nextafter(one, one + one) - one))
+    rounding = float(np.nextafter(one, one + one) - one)
+    allowed = math.sqrt(rounding)
+    if is_half(own.dtype):
+        allowed = 3 * rounding if own.size > 1 else 0
     own = widen(own)
     first = widen(first)
     largest = np.abs(first[np.isfinite(first)]).max(initial=0)
-    return bool(np.allclose(own, first, rtol, rtol * largest, equal_nan=True))
+    return bool(np.allclose(own, first, rtol=0, atol=allowed * largest, equal_nan=True))

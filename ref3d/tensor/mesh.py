@@ -59,6 +59,7 @@ class Mesh:
         self.coords = dict(zip(self.shape, self.position))
         self.draws = Draws(("mesh",))  # the keys of random numbers; a stage sets its own
         self.times_seen: dict[Any, int] = {}  # how agreement.py spaces its checks
+        self.numbers_seen: list[tuple[str, Any]] | None = None  # if it is collecting them
         self._groups: dict[tuple[str, ...], Communicator] = {}
         self._in_trace = comm.on_mesh if self.recorder is not None else {}  # the grid to draw
         self._serial = comm.collectives_made  # two meshes of one comm must not share groups

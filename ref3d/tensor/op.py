@@ -30,6 +30,7 @@ from ref3d.kernels import column_sums, twins_take_16_bits
 from ref3d.sharding.geometry import Sharding
 from ref3d.sharding.labels import parse
 from ref3d.sharding.rules import UNKNOWN, Plan, Rule
+from ref3d.tensor.agreement import note_numbers
 from ref3d.tensor.autograd import Edge, Leaf, Node, Regathered, recording
 from ref3d.tensor.context import Context
 from ref3d.tensor.fitting import fit
@@ -186,6 +187,8 @@ class Op:
                 f"one is a ParallelTensor, not ({', '.join(type(x).__name__ for x in operands)})"
             )
         if not has_arrays:
+            if None in kinds:
+                note_numbers(mesh, self.name, operands)
             return mesh, operands, kinds
         converted = [
             x if kind or type(x) in NUMBERS else as_operand(x, mesh)

@@ -31,7 +31,7 @@ from ref3d.sharding.geometry import (
 )
 from ref3d.sharding.moves import real_moves
 from ref3d.sharding.placements import Partial, Placement, Replicate
-from ref3d.tensor.agreement import check_copies, check_same_array, shared_axes
+from ref3d.tensor.agreement import check_copies, check_same_array, note_numbers, shared_axes
 from ref3d.tensor.aliases import View, as_view
 from ref3d.tensor.arguments import Placements, as_numbers, check_dtype, check_mesh, check_shape
 from ref3d.tensor.autograd import (
@@ -368,9 +368,11 @@ class ParallelTensor(_Methods["ParallelTensor"]):
 
 
 def as_operand(value: Any, mesh: Mesh) -> ParallelTensor:
-    """A plain array beside a tensor counts as replicated. A single number is taken on trust."""
+    """A plain array beside a tensor counts as replicated."""
     array = as_numbers(value)
     if array.ndim:
         check_same_array("a plain array that is used beside a tensor", array, mesh)
+    elif isinstance(array, np.ndarray):
+        note_numbers(mesh, "an op", [array[()]])
     whole = Sharding.of(array.shape, mesh.axes, None)
     return ParallelTensor.own_part(array, mesh, whole)._made("from_dense", "", False)

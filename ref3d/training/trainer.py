@@ -35,7 +35,7 @@ from ref3d.pipeline.executor import Executor
 from ref3d.pipeline.stage import Microbatch, Stage
 from ref3d.sharding.geometry import PIPELINE_AXIS
 from ref3d.tensor import Mesh, ParallelTensor
-from ref3d.tensor.agreement import repeated
+from ref3d.tensor.agreement import comparing_numbers, repeated
 from ref3d.tensor.autograd import recording, selective, setting
 from ref3d.tensor.random import Key, check_key
 from ref3d.trace.recorder import scope
@@ -226,7 +226,8 @@ class Trainer:
 
         # Forward and backward. The gradients start to be summed while backward goes on.
         self._gradients.begin(len(microbatches))
-        losses = self._run(microbatches, inputs, targets, training=True)
+        with comparing_numbers(self.mesh):
+            losses = self._run(microbatches, inputs, targets, training=True)
 
         with self._phase(SUM_GRADIENTS, "Every copy of a weight gets the same, summed gradient"):
             self._gradients.finish()

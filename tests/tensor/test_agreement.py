@@ -96,6 +96,18 @@ def test_a_rank_that_makes_a_tensor_alone_is_told_why_it_cannot():
         on_mesh(lambda mesh: mesh.comm.rank or dense(X, mesh).shape, tp=2)
 
 
+@pytest.mark.parametrize(
+    "f",
+    [np.trace, np.diag, lambda x: np.diag(x[0]), lambda x: np.take_along_axis(x, x.argsort(), 1)],
+)
+def test_one_rank_may_call_a_function_that_makes_arrays_of_its_own(f):
+    def program(mesh):
+        x = dense(X, mesh)
+        return mesh.comm.rank or f(x).local
+
+    np.testing.assert_array_equal(on_mesh(program, tp=2)[0], f(X))
+
+
 # local_map
 
 
@@ -132,6 +144,13 @@ def test_a_local_maps_copies_may_differ_by_rounding_alone(dtype):
     on_mesh(program, tp=2)
 
 
+@pytest.mark.parametrize("values", [[5, 5.03125], [[5, 1], [5.25, 1]]])
+def test_16_bits_do_not_hide_a_forgotten_all_reduce(values):
+    first_row = ref3d.local_map([{"tp": Shard(0)}], {})(lambda mesh, x: x[0])
+    [message] = set(errors_of(lambda mesh: first_row(dense(values, mesh).astype("bfloat16")), tp=2))
+    assert "said to be replicated along tp" in message
+
+
 def test_dropout_inside_a_local_map_is_refused():
     drops = ref3d.local_map([{}], {})(lambda mesh, x: nn.Dropout(0.5)(x))
     with pytest.raises(Ref3dError, match="would change with the layout"):
@@ -166,6 +185,22 @@ def test_a_layer_that_adds_unseeded_noise_is_refused_at_the_first_step():
 
     with pytest.raises(RankError, match="must be the same on every rank"):
         ref3d.launch(program, 4, backend="threads")
+
+
+@pytest.mark.parametrize(
+    "use",
+    [lambda x, n: x * n, lambda x, n: x / np.float32(n), lambda x, n: x + np.full_like(x, n)],
+)
+def test_a_step_refuses_a_number_that_differs_within_a_stage_and_changes_no_weight(use):
+    def program(comm):
+        own = 2.5 if comm.rank == 3 else 1.5
+        layers = lambda mesh: [Layer(mesh, lambda x: x * 3), Layer(mesh, lambda x: use(x, own))]  # noqa: E731
+        trainer = Trainer(comm, layers, lambda y, _: y.mean(), layout=Layout(pp=2, tp=2))
+        with pytest.raises(Ref3dError, match=r"rank 2 has 1.5 in .* where rank 3 has 2.5"):
+            trainer.step(X, X)
+        return [w.tolist() for w in trainer.dense_weights().values()]
+
+    assert ref3d.launch(program, 4, backend="threads") == [[[1, 1, 1]] * 2] * 4
 
 
 def test_only_a_few_training_steps_compare_anything(monkeypatch):

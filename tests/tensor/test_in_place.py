@@ -397,3 +397,12 @@ def test_each_functions_result_is_a_view_a_copy_or_a_number_as_in_numpy(name):
             assert "still in use" in str(error) or "read-only" in str(error)
         else:
             assert_same(tensors, after_a_change(np.array, shape, seed))
+
+
+def test_backward_does_not_see_a_write_under_no_grad():
+    w = ParallelTensor.from_dense([1.0, 2.0, 3.0], requires_grad=True)
+    h = w * 2
+    with ref3d.no_grad():
+        h[0] = 0
+    (h * h).sum().backward()
+    assert w.grad.to_dense().tolist() == [0, 16, 24]
