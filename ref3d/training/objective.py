@@ -33,7 +33,8 @@ NOT_A_MEAN = (
     "number of micro-batches: {evidence}. If it sums, divide by the number of targets; if it "
     "ignores some value, pass that as the Trainer's ignore_index (now {ignore_index}); if it "
     "divides by something else, such as a mask's sum, have the Trainer's count= return that; "
-    "or else use microbatches=1"
+    "if it adds to the divisor, as in mask.sum() + 1e-6, leave that out, since the loss is never "
+    "called with a count of 0; or else use microbatches=1"
 )
 
 

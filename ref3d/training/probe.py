@@ -2,7 +2,7 @@
 
 That takes two things which no layer's code declares. Rows must not interact, as they do in batch
 normalisation, and the loss must be the mean that objective.py takes it for. So before the first
-batch is run, some of its rows go through the model twice, apart and together:
+batch is run, some of its rows go through the model apart and together:
 
     first part    ──> layer ──> y₁ ──┐
     second part   ──> layer ──> y₂ ──┴── joined ──┐
@@ -12,6 +12,13 @@ batch is run, some of its rows go through the model twice, apart and together:
 The joined rows then take the place of y. So each layer is judged by itself, and rounding errors do
 not build up. At the end, the parts' losses, each times its share, must give the value and the
 gradient of the loss of both.
+
+Other shapes round otherwise, so "equal" must allow for the narrowest floats that the layer's ops
+have had. In 16 bits, that could hide an interaction. So each part also runs beside itself. Its
+rows then have the shapes and places that they have in y, and must come out the same in any dtype:
+
+    first, first    ──> layer ──> its first half is that of y?
+    second, second  ──> layer ──> its second half is that of y?
 
 The first part is a real micro-batch. The second is as many copies of one other row, which shifts a
 mean over rows as far as a row can, however large the micro-batches are. Nothing is kept of all
@@ -39,6 +46,7 @@ from ref3d.trace.recorder import paused
 from ref3d.training.batches import Batch, as_microbatch, take_rows
 from ref3d.training.model import Model
 from ref3d.training.objective import Objective
+from ref3d.training.probe_compare import Rounding
 from ref3d.training.probe_stage import ProbingStage, Trial, Ways
 from ref3d.training.weights import Weights
 
@@ -128,13 +136,13 @@ class Probe:
             own_targets = take_rows(targets, own + copies)
             parts = self.objective.attach(parts, own_targets, scale=1.0)
             both = self.objective.attach(both, own_targets, scale=1.0)
-        ways = Ways(parts[0], parts[1], both[0])
+        ways = Ways(parts[0], parts[1], both[0], made_of(own * 2), made_of(copies * 2))
         about = f"the batch's rows {own[0]}:{own[-1] + 1} beside copies of its row {other}"
-        trees = [way.inputs for way in ways]
+        trees = [Rounding().as_tensor(self.model.mesh), *(way.inputs for way in ways)]
         return Trial(trees, 0, 2 * len(own), key, ways=ways, targets=targets, about=about)
 
     def _run(self, trials: list[Trial], tests_layers: bool, joins_outputs: bool) -> None:
-        """To the executor, a trial is a micro-batch whose tree has three branches."""
+        """To the executor, a trial is a micro-batch whose tree has a branch for each way."""
         model = self.model
         own = model.stages_of(model.pipeline_rank_at(model.mesh.position))
         stages = {

@@ -1,37 +1,103 @@
 """How probe.py tells a difference from rounding, on tensors that may be sharded in any way."""
 
-from collections.abc import Sequence
+import contextlib
+from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
 
-from ref3d.arrays import Array, is_float, widen
+from ref3d.arrays import Array, Shape, is_float, widen
 from ref3d.comm.communicator import Communicator
 from ref3d.nn.trees import Tree, leaves
 from ref3d.sharding.geometry import PIPELINE_AXIS
 from ref3d.tensor import Mesh, ParallelTensor
 from ref3d.tensor.autograd import without_partial
+from ref3d.trace.recorder import Recorder
 
-MOST_COMPARED = 2**16  # elements of a rank's array; of a larger one, a random sample is
+MOST_COMPARED = 2**16  # of the elements that differ on a rank; of more, a random sample is
 WHY = "the rows are compared, apart and together"
 
 
+class Watcher(Recorder):
+    """In a trace's place, it is shown every op's operands and result. It writes no event."""
+
+    def __init__(self) -> None:
+        super().__init__(journal=None, size=1)  # type: ignore[arg-type]
+        self.dtypes: set[np.dtype] = set()
+        self.shapes: list[Shape] = []
+
+    def track(self, local: Array) -> None:
+        self.dtypes.add(local.dtype)
+        self.shapes.append(local.shape)
+
+    def add(self, *args: Any, **details: Any) -> None:
+        return None
+
+    @contextlib.contextmanager
+    def on(self, mesh: Mesh) -> Iterator["Watcher"]:
+        endpoint = mesh.comm.endpoint  # which is where a local_map finds its recorder
+        before = mesh.recorder, endpoint.recorder
+        mesh.recorder = endpoint.recorder = self
+        try:
+            yield self
+        finally:
+            mesh.recorder, endpoint.recorder = before
+            self._is_cut = True  # for whatever has kept it
+
+
+class Distance(NamedTuple):
+    """Relative differences, of the elements that are not both 0."""
+
+    mean: float
+    largest: float
+
+
 class Rounding(NamedTuple):
-    eps: float
-    tolerance: float  # of `distance`
+    """How some code rounds. By default, as little as any can."""
+
+    itemsize: int = 8  # of its narrowest floats
+    is_steady: bool = True  # whether a row is rounded alike, whatever the other rows hold
+
+    @property
+    def eps(self) -> float:
+        return {2: 2**-7, 4: 2**-23, 8: 2**-52}[self.itemsize]
+
+    @property
+    def tolerance(self) -> float:
+        """Of a mean `Distance` between runs at different shapes."""
+        return {2: 2**-6, 4: 1e-4, 8: 1e-8}[self.itemsize]
 
     @property
     def has_no_ties(self) -> bool:
         """Whether two values are, in practice, never within a rounding error by chance."""
-        return self.eps < 1e-15
+        return self.itemsize == 8
+
+    def explains_at_one_shape(self, off: Distance) -> bool:
+        """Steady code gives the same bits, unless a kernel orders its sums by the data.
+
+        Kernels sum in float32 or more, so in 16 bits that changes the last bit of a few elements.
+        """
+        is_slight = off.mean <= min(self.tolerance, 1e-4) and off.largest <= 4 * self.tolerance
+        return is_slight or not self.is_steady
+
+    def then(
+        self, mesh: Mesh, tensors: Tree, watchers: Sequence[Watcher], is_steady: bool
+    ) -> "Rounding":
+        """With that of further code, which had these `tensors`. A stage's ranks all get it."""
+        dtypes = {x.dtype for x in leaves(tensors)}.union(*(each.dtypes for each in watchers))
+        # Integers may have come from floats too.
+        itemsize = min((dtype.itemsize for dtype in dtypes if is_float(dtype)), default=4)
+        itemsize, steady = _stage(mesh).all_reduce(np.minimum(self, (itemsize, is_steady)), "min")
+        return Rounding(int(itemsize), bool(steady))
+
+    def as_tensor(self, mesh: Mesh) -> ParallelTensor:
+        """To travel between stages."""
+        return ParallelTensor.zeros(2, mesh).with_local(np.array(self, np.float32))
 
     @staticmethod
-    def of(tree: Tree) -> "Rounding":
-        """That of the narrowest floats in `tree`. Integers may have come from floats too."""
-        size = min((x.dtype.itemsize for x in leaves(tree) if is_float(x.dtype)), default=4)
-        if size <= 2:
-            return Rounding(2**-7, 2**-6)
-        return Rounding(2**-23, 1e-4) if size == 4 else Rounding(2**-52, 1e-8)
+    def from_tensor(x: ParallelTensor) -> "Rounding":
+        itemsize, is_steady = x.mesh.to_host(x.local)
+        return Rounding(int(itemsize), bool(is_steady))
 
 
 def dim_of_rows(parts: Sequence[Any], whole: ParallelTensor, rows: int) -> int | None:
@@ -56,38 +122,43 @@ def joined(parts: Sequence[Any], whole: ParallelTensor, dim: int) -> ParallelTen
     return ParallelTensor.wrap(local, whole.mesh, lies).moved_to(whole.sharding, WHY)
 
 
-def distance(x: ParallelTensor, y: ParallelTensor) -> float:
-    """The mean relative difference of the elements that are not both 0. A stage's ranks all get it.
+def distance(x: ParallelTensor, y: ParallelTensor, dim: int, span: slice) -> Distance:
+    """Between the parts that `span` covers along `dim`. A stage's ranks all get it."""
+    mesh = y.mesh
+    lies = without_partial(y.sharding)
+    start = lies.slices(mesh.position)[dim].start
+    own = (*[slice(None)] * dim, slice(max(span.start - start, 0), max(span.stop - start, 0)))
+    a, b = (widen(each.moved_to(lies, WHY).local[own]).reshape(-1) for each in (x, y))
+    differs = (a != b) & ((a == a) | (b == b))  # NaNs are equal
+    counted = (a != 0) | (b != 0)
 
-    A mean, since rounding may tip a choice for some token, and so change a few elements wholly.
-    """
-    a, b = (_sample(each) for each in (x, y))
-    sizes = np.maximum(abs(a), abs(b))
-    counted = sizes != 0
-    a, b, sizes = a[counted], b[counted], sizes[counted]
     # An element near 0 has the rounding error of a typical one. A mask's -1e9 is not typical.
-    finite = sizes[np.isfinite(sizes)]
-    typical = np.sort(finite)[len(finite) // 4] if len(finite) else 0
-    errors = np.nan_to_num(abs(a - b) / (sizes + typical), nan=1, posinf=1)
-    errors[(a == b) | (np.isnan(a) & np.isnan(b))] = 0
-    total, count = _stage(x.mesh).all_reduce(np.array([errors.sum(), len(errors)]))
-    return total / max(count, 1)
+    sizes = np.maximum(*(abs(_sample(each[counted], mesh)) for each in (a, b)))
+    finite = np.sort(sizes[np.isfinite(sizes)])
+    typical = finite[len(finite) // 4] if len(finite) else 0
+    a, b = (_sample(each[differs], mesh) for each in (a, b))
+    errors = np.nan_to_num(abs(a - b) / (np.maximum(abs(a), abs(b)) + typical), nan=1, posinf=1)
+
+    total = errors.mean() * int(differs.sum()) if len(errors) else 0
+    found = np.array([[total, int(counted.sum()), errors.max(initial=0)]], float)
+    totals, counts, largest = _stage(mesh).all_gather(found).T
+    return Distance(totals.sum() / max(counts.sum(), 1), largest.max())
 
 
 def magnitude(tensors: Sequence[ParallelTensor], mesh: Mesh) -> float:
     """About the size of the elements of those that are floats."""
-    samples = [abs(_sample(x)) for x in tensors if is_float(x.dtype)]
+    floats = [x.moved_to(without_partial(x.sharding), WHY) for x in tensors if is_float(x.dtype)]
+    samples = [abs(_sample(x.local.reshape(-1), mesh)) for x in floats]
     own = max((np.sort(each)[len(each) // 2] for each in samples if len(each)), default=0.0)
     return float(_stage(mesh).all_reduce(np.array([own]), "max")[0])
 
 
-def _sample(x: ParallelTensor) -> np.ndarray:
-    """Of this rank's part, in full precision. Tensors that lie alike give the same elements."""
-    flat: Array = x.moved_to(without_partial(x.sharding), WHY).local.reshape(-1)
+def _sample(flat: Array, mesh: Mesh) -> np.ndarray:
+    """On the host, in full precision. Arrays of one length give the same places."""
     if flat.size > MOST_COMPARED:
         places = np.random.default_rng(0).integers(flat.size, size=MOST_COMPARED)
-        flat = flat[x.mesh.to_device(places)]
-    values = widen(x.mesh.to_host(flat))
+        flat = flat[mesh.to_device(places)]
+    values = widen(mesh.to_host(flat))
     return values.astype(np.result_type(values, np.float64))
 
 

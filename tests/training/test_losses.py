@@ -40,6 +40,10 @@ def outcome(loss, targets, layout, **options):
     return set(ref3d.launch(program, layout.world_size, backend="threads"))
 
 
+def in_16_bits(change):
+    return lambda y, t: nn.cross_entropy(change(y.astype("bfloat16")), t)
+
+
 PADDED = np.where(TARGETS == -100, 0, np.maximum(TARGETS, 1))
 NO_MEANS = {
     "a sum": (partial(nn.cross_entropy, reduction="sum"), TARGETS, {}),
@@ -47,6 +51,7 @@ NO_MEANS = {
     "ignores what the trainer counts": (nn.cross_entropy, TARGETS, {"ignore_index": None}),
     "counts what the trainer ignores": (nn.cross_entropy, PADDED, {"ignore_index": 0}),
     "a sum beside a mean": (lambda y, t: nn.cross_entropy(y, t) + len(y), TARGETS, {}),
+    "a slight interaction in 16 bits": (in_16_bits(lambda y: y - y.mean(0) / 128), TARGETS, {}),
     "a root of a mean": (lambda y, t: nn.cross_entropy(y, t).sqrt(), TARGETS, {}),
 }
 
@@ -58,6 +63,15 @@ def test_a_loss_that_is_no_mean_is_refused_on_all_ranks_where_that_would_matter(
     [(message, steps)] = outcome(loss, targets, layout, **options)
     assert "not a mean" in message and "ignore_index" in message and steps == 0
     assert outcome(loss, targets, Layout(dp=2), **options) == {(None, 1)}
+
+
+def test_the_refusal_of_a_guard_against_dividing_by_zero_names_it():
+    def guarded(logits, targets):
+        count = (targets != -100).sum().astype("float64")
+        return nn.cross_entropy(logits, targets, reduction="sum") / (count + 1e-6)
+
+    [(message, _)] = outcome(guarded, TARGETS, Layout(microbatches=4))
+    assert "mask.sum() + 1e-6, leave that out" in message
 
 
 def test_the_check_waits_for_a_batch_in_which_some_target_counts():
@@ -113,6 +127,8 @@ def for_two_rows_alone(logits, targets):
             abs(TARGETS),
             {},
         ),  # 0, but for rounding
+        (lambda y, t: (y.astype("bfloat16") ** 2 + 9).mean().astype(y.dtype), abs(TARGETS), {}),
+        (lambda y, t: nn.cross_entropy(y.astype("float32"), t).astype(y.dtype), TARGETS, {}),
         (with_noise, TARGETS, {}),
         (for_two_rows_alone, TARGETS, {}),
     ],

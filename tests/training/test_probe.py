@@ -12,7 +12,7 @@ from hypothesis import strategies as st
 from support import TINY, examples, rough_gpt, token_batches
 
 import ref3d
-from ref3d import Mesh, Ref3dError, nn
+from ref3d import Mesh, Ref3dError, Shard, local_map, nn
 from ref3d.testing import DifferenceError, assert_trains_like_dense
 from ref3d.testing.strategies import gpt_runs, layouts
 from ref3d.training import Layout, Trainer
@@ -112,6 +112,103 @@ def test_an_interaction_shows_in_few_bits_and_among_many_rows(dtype):
     x = np.random.default_rng(2).standard_normal((4096, 4)).astype(ref3d.arrays.as_dtype(dtype))
     step = lambda trainer: trainer.step(x, np.zeros(len(x), int))  # noqa: E731
     assert "layer middle" in refusal(around(centred, dtype), Layout(microbatches=2), step)
+
+
+def at_first_token(change):
+    return lambda h: np.concatenate([change(h[:, :1]), h[:, 1:]], 1)
+
+
+SLIGHT = {  # on average, each is within the rounding of 16 bits
+    "normalisation over rows and tokens": lambda h: (h - h.mean((0, 1))) / h.std((0, 1)),
+    "one token": at_first_token(centred),
+    "one token, of earlier rows": at_first_token(lambda h: np.cumsum(h, 0)),
+    "one token, of later rows": at_first_token(lambda h: np.cumsum(h[::-1], 0)[::-1]),
+    "one element": at_first_token(lambda h: h - h.mean(0) * (np.arange(6) == 0).astype(h.dtype)),
+}
+LONG = np.random.default_rng(2).standard_normal((4, 16384, 4))
+
+
+@pytest.mark.parametrize("kind", SLIGHT)
+@pytest.mark.parametrize(
+    ("outer", "inner", "layout"),
+    [
+        ("bfloat16", "bfloat16", Layout(microbatches=4)),
+        ("float16", "float16", Layout(pp=2)),
+        ("float32", "bfloat16", Layout(dp=2, tp=2, microbatches=2)),
+    ],
+)
+def test_rounding_hides_no_interaction_that_is_small_or_in_few_places(kind, outer, inner, layout):
+    layers = around(lambda h: SLIGHT[kind](h.astype(inner)).astype(outer), outer)
+    predict = lambda trainer: trainer.predict(LONG.astype(outer))  # noqa: E731
+    assert refusal(layers, layout, predict).startswith("layer middle ")
+
+
+WIDE = np.random.default_rng(3).standard_normal((8, 4, 128))
+MATRIX = np.random.default_rng(4).standard_normal((128, 128)) / 8
+
+
+def computing_in(dtype):
+    """Its sums go in an order that depends on the number of rows, as those of BLAS may."""
+
+    def layer(x):
+        order = np.random.default_rng(len(x)).permutation(128)
+        h = x.astype(dtype)
+        for _ in range(16):
+            h = np.tanh(h[..., order] @ MATRIX[order].astype(dtype))
+        return h.astype(x.dtype)
+
+    return layer
+
+
+def in_a_local_map(layer):
+    return local_map([{"dp": Shard(0)}], {"dp": Shard(0)})(lambda mesh, x: layer(x))
+
+
+MIXED = {
+    "in one layer": lambda layer: [layer, abs],
+    "in a local_map": lambda layer: [in_a_local_map(layer), abs],
+    "with flattened rows": lambda layer: [
+        lambda x: layer(x).reshape(-1, 128),
+        abs,
+        lambda x: x.reshape(-1, 4, 128),
+    ],
+}
+
+
+@pytest.mark.parametrize("how", MIXED)
+@pytest.mark.parametrize(("outer", "inner"), [("float32", "float16"), ("float64", "float32")])
+def test_a_layer_may_compute_in_fewer_bits_than_it_takes_and_returns(how, outer, inner):
+    x = WIDE.astype(outer)
+    layers = lambda mesh: MIXED[how](computing_in(inner))  # noqa: E731
+    [dense] = on_ranks(lambda trainer: trainer.predict(x), layers, Layout())
+    for y in on_ranks(lambda trainer: trainer.predict(x), layers, Layout(pp=2, dp=2)):
+        np.testing.assert_allclose(y, dense, atol=100 * np.finfo(inner).eps)
+
+
+class Mixtures(nn.Module):
+    def __init__(self, mesh):
+        self.moe = nn.MoE(mesh, 128, 128, experts=4, experts_per_token=2, dtype="float16")
+
+    def forward(self, x):
+        for _ in range(16):
+            x = np.tanh((x + self.moe(x)) @ MATRIX.astype(x.dtype))
+        return x
+
+
+def by_hand(x):
+    """Like a mixture, it runs an op on as many tokens as the data choose."""
+    chosen = int((x > 0).sum())
+    order = np.random.default_rng(chosen).permutation(128)
+    for _ in range(16):
+        x = np.tanh(x[..., order] @ MATRIX[order].astype(x.dtype))
+    return x + 0 * x.reshape(-1)[:chosen].max()
+
+
+@pytest.mark.parametrize("layers", [lambda mesh: [Mixtures(mesh)], lambda mesh: [by_hand]])
+def test_a_mixture_may_round_a_row_otherwise_beside_other_rows(layers):
+    x = WIDE.astype("float16")
+    [y] = on_ranks(lambda trainer: trainer.predict(x), layers, Layout(microbatches=2))
+    assert y.shape == x.shape
 
 
 @pytest.mark.parametrize("call", [lambda t: t.evaluate(X, Y), lambda t: t.predict(X)])
@@ -244,7 +341,7 @@ def test_only_the_first_step_pays_and_a_trace_has_one_event_for_it(tmp_path):
     seen = []
     layers = around(lambda h: seen.append(1) or h)
     trace = tmp_path / "trace.json"
-    assert on_ranks(program, layers, Layout(microbatches=2), trace=trace) == [[2 * 3 + 2, 2, 2]]
+    assert on_ranks(program, layers, Layout(microbatches=2), trace=trace) == [[2 * 5 + 2, 2, 2]]
     names = [event["name"] for event in json.loads(trace.read_text())["traceEvents"]]
     assert (names.count("test the micro-batches"), names.count("middle")) == (1, 3 * 2 * 2)
 
