@@ -19,6 +19,7 @@ from ref3d.pipeline.stage import Stage
 from ref3d.tensor.agreement import checking
 from ref3d.tensor.autograd import setting
 from ref3d.testing.strategies import layouts, shapes, sharded_arrays
+from ref3d.trace.recorder import Recorder
 from ref3d.training import Layout, Trainer
 
 
@@ -120,7 +121,7 @@ def test_a_hand_over_shows_the_rows_of_the_batch_that_each_rank_got(folder, layo
             self.weight = nn.Parameter.full(1, 1.0, mesh)
 
         def forward(self, x):
-            if x.mesh.recorder:  # which is paused while the trainer tests the layers
+            if type(x.mesh.recorder) is Recorder:  # and not while the trainer tests the layers
                 own = arrived.setdefault((x.mesh.comm.rank, self.stage), [])
                 own.append(x.local[:, 0, 0].astype(int).tolist())
             return x * self.weight
