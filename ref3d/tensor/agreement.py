@@ -4,6 +4,7 @@ Ops keep copies equal, so they can only come to differ where values enter from o
 
     from_dense(array), x + array, x[array]    all ranks must have brought the same array
     from_local, a local_map's output          so must the ranks along each replicated axis
+    x * number, in a training step            all ranks of a stage must have the same number
 
 The ranks swap checksums, in one round of headers. For a GPU's array that means a wait, and in a
 training step the rounds add up. But a program that is wrong in this way is wrong from its start.
@@ -22,6 +23,7 @@ from typing import Any
 import numpy as np
 
 from ref3d.arrays import Array, checksum, is_float, is_half, to_host, widen
+from ref3d.comm.communicator import Communicator
 from ref3d.errors import UsageError
 from ref3d.sharding.drawing import format_ranks
 from ref3d.sharding.geometry import PIPELINE_AXIS, Sharding
@@ -64,6 +66,11 @@ def shared_axes(mesh: Mesh, placements: Mapping[str, Placement]) -> tuple[str, .
     """Pipeline stages run different code, so they take no part unless the tensor spans them."""
     spans_stages = placements.get(PIPELINE_AXIS, Replicate()) != Replicate()
     return tuple(axis for axis in mesh.shape if axis != PIPELINE_AXIS or spans_stages)
+
+
+def ranks_of_stage(mesh: Mesh) -> Communicator:
+    """Those that run the same code as this one."""
+    return mesh.group(*shared_axes(mesh, {}))
 
 
 # Arrays that every rank holds
@@ -123,7 +130,7 @@ def comparing_numbers(mesh: Mesh) -> Iterator[None]:
     finally:
         mesh.numbers_seen = None
     own = tuple(f"{number} in {name}" for name, number in seen)
-    first_of_stage = mesh.group(*shared_axes(mesh, {})).members[0]
+    first_of_stage = ranks_of_stage(mesh).members[0]
     sums = mesh.comm.compare("numbers", (first_of_stage, len(own), zlib.crc32(repr(own).encode())))
     for rank, (first, count, crc) in enumerate(sums):
         first = mesh.comm.members.index(first)

@@ -7,10 +7,9 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from ref3d.arrays import Array, Shape, is_float, widen
-from ref3d.comm.communicator import Communicator
 from ref3d.nn.trees import Tree, leaves
-from ref3d.sharding.geometry import PIPELINE_AXIS
 from ref3d.tensor import Mesh, ParallelTensor
+from ref3d.tensor.agreement import ranks_of_stage
 from ref3d.tensor.autograd import without_partial
 from ref3d.trace.recorder import Recorder
 
@@ -87,7 +86,9 @@ class Rounding(NamedTuple):
         dtypes = {x.dtype for x in leaves(tensors)}.union(*(each.dtypes for each in watchers))
         # Integers may have come from floats too.
         itemsize = min((dtype.itemsize for dtype in dtypes if is_float(dtype)), default=4)
-        itemsize, steady = _stage(mesh).all_reduce(np.minimum(self, (itemsize, is_steady)), "min")
+        itemsize, steady = ranks_of_stage(mesh).all_reduce(
+            np.minimum(self, (itemsize, is_steady)), "min"
+        )
         return Rounding(int(itemsize), bool(steady))
 
     def as_tensor(self, mesh: Mesh) -> ParallelTensor:
@@ -141,7 +142,7 @@ def distance(x: ParallelTensor, y: ParallelTensor, dim: int, span: slice) -> Dis
 
     total = errors.mean() * int(differs.sum()) if len(errors) else 0
     found = np.array([[total, int(counted.sum()), errors.max(initial=0)]], float)
-    totals, counts, largest = _stage(mesh).all_gather(found).T
+    totals, counts, largest = ranks_of_stage(mesh).all_gather(found).T
     return Distance(totals.sum() / max(counts.sum(), 1), largest.max())
 
 
@@ -150,7 +151,7 @@ def magnitude(tensors: Sequence[ParallelTensor], mesh: Mesh) -> float:
     floats = [x.moved_to(without_partial(x.sharding), WHY) for x in tensors if is_float(x.dtype)]
     samples = [abs(_sample(x.local.reshape(-1), mesh)) for x in floats]
     own = max((np.sort(each)[len(each) // 2] for each in samples if len(each)), default=0.0)
-    return float(_stage(mesh).all_reduce(np.array([own]), "max")[0])
+    return float(ranks_of_stage(mesh).all_reduce(np.array([own]), "max")[0])
 
 
 def _sample(flat: Array, mesh: Mesh) -> np.ndarray:
@@ -160,7 +161,3 @@ def _sample(flat: Array, mesh: Mesh) -> np.ndarray:
         flat = flat[mesh.to_device(places)]
     values = widen(mesh.to_host(flat))
     return values.astype(np.result_type(values, np.float64))
-
-
-def _stage(mesh: Mesh) -> Communicator:
-    return mesh.group(*(axis for axis in mesh.shape if axis != PIPELINE_AXIS))

@@ -115,7 +115,7 @@ class Trainer:
 
     `loss(outputs, targets)` returns the *mean* over the targets that count, and `count(targets)`
     says how many those are. By default they are an array's elements that are not `ignore_index`,
-    or else the rows. `clip` limits the gradient's global norm. `seed` is for dropout. A
+    or else the rows. `clip` limits the gradient's global norm. `seed` is for dropout.
     float16 gets a `loss_scale` by default. With one of your own, a step that overflows is skipped.
     """
 
